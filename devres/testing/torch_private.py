@@ -1,0 +1,68 @@
+"""Every private torch name that devres.testing uses. Checked on torch 2.13."""
+
+import types
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+CXX_ABI_FLAG = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+
+# The recurrent layers call these on every accelerator.
+FUSED_LSTM_CELL = "_thnn_fused_lstm_cell"
+FUSED_GRU_CELL = "_thnn_fused_gru_cell"
+
+
+def custom_backend_name() -> str | None:
+    """The name of the backend that holds torch's one slot for a custom device, if any does."""
+    name = torch._C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def register_device_module(name: str, module: types.ModuleType) -> None:
+    vars(module)["_is_in_bad_fork"] = lambda: False
+    torch._register_device_module(name, module)
+
+
+def device_index(device: Any) -> int:
+    """The index of a device, name or number; the current one where it has none."""
+    return torch._utils._get_device_index(device, optional=True)
+
+
+def operators_with_cpu_kernels() -> list[str]:
+    """Qualified names of the aten and c10d operators that only the CPU implements so far."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return [
+        name
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith(("aten::", "c10d::"))
+        and has_kernel(name, "CPU")
+        and not has_kernel(name, "PrivateUse1")
+        and not has_kernel(name, "CompositeImplicitAutograd")
+    ]
+
+
+def below_autocast() -> AbstractContextManager[Any]:
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+    return torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+def replace_cuda_transfers(
+    broadcast: Callable[..., Any], scatter: Callable[..., Any], gather: Callable[..., Any]
+) -> None:
+    vars(torch._C).update(_broadcast_coalesced=broadcast, _scatter=scatter, _gather=gather)
+
+
+def copy_coalesced(
+    tensors: Sequence[torch.Tensor], devices: Sequence[torch.device], buffer_size: int
+) -> list[list[torch.Tensor]]:
+    """Copies of the tensors for each device, made as views of a few flat buffers."""
+    utils = torch._utils
+    copies: list[list[torch.Tensor]] = [[] for _ in devices]
+    for chunk in utils._take_tensors(tensors, buffer_size):
+        flat = utils._flatten_dense_tensors(chunk).detach()
+        for on_device, device in zip(copies, devices, strict=True):
+            views = utils._unflatten_dense_tensors(flat.to(device, copy=True), chunk)
+            on_device += [view.data for view in views]  # .data: a version counter each
+    return [list(utils._reorder_tensors_as(on_device, tensors)) for on_device in copies]

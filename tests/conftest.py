@@ -1,0 +1,25 @@
+"""Every test runs with four simulated devices, unless DEVRES_TEST_DEVICES=cuda."""
+
+import os
+
+import pytest
+import torch
+
+import devres.testing
+
+ON_CUDA = os.environ.get("DEVRES_TEST_DEVICES") == "cuda"
+
+if not ON_CUDA:
+    devres.testing.simulate(4)
+
+
+@pytest.fixture
+def devices():
+    """The devices of this run. Capacities that the test sets end with it."""
+    if ON_CUDA:
+        yield [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        return
+    simulated = devres.testing.simulate(4)
+    yield simulated
+    for device in simulated:
+        devres.testing.set_capacity(device, None)
