@@ -1,0 +1,1 @@
+"""Non-uniform FFTs whose plans follow the data from device to device."""

@@ -1,0 +1,11 @@
+import pytest
+import torch
+
+from tests.nufft import contract
+
+
+@pytest.mark.parametrize("check", contract.CHECKS)
+@pytest.mark.parametrize("name", ["finufft", "ducc0"])
+def test_contract(name, check):
+    pytest.importorskip(name)
+    check(name, torch.device("cpu"))
