@@ -1,0 +1,1 @@
+"""Running one module on several devices: replicas, DataParallel, Pool and check."""

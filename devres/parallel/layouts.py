@@ -1,0 +1,172 @@
+"""Where the instances of a class keep their references, and which values can hold none."""
+
+import enum
+import gc
+import logging
+import threading
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from devres.parallel import kinds, torch_private
+from devres.parallel.kinds import Kind, Parts
+
+Attributes = dict[Any, Any]
+"""Values by name, or by descriptor for those stored outside `__dict__`, as slots are."""
+
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, bytearray, range, type(...), types.CodeType}
+    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
+)
+PLAN_CACHE = "_devres_cache"
+
+# One of each exists per process, or it describes the past. Most lead to the whole interpreter.
+_NEVER_SEARCHED = (
+    *(type, types.ModuleType, enum.Enum, logging.Logger, logging.Handler),
+    *(types.FrameType, types.TracebackType, np.number, np.bool_, np.character, np.dtype),
+)
+_NEVER_SEARCHED_PACKAGES = ("devres.core", "devres._", "devres.parallel", *torch_private.COMPILER)
+
+_BUILT_IN_CONTAINERS = frozenset({list, tuple, dict, set, frozenset, deque})
+_SHORT = 16
+_CHUNK = 2048
+_PLAIN_DEPTH = 8
+
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+
+TENSOR = kinds.refusing("is a tensor", kinds.PLAIN_OBJECT)
+
+
+def instance_dict(obj: Any) -> dict[str, Any]:
+    """`vars(obj)`, whatever the class has done to attribute access."""
+    return object.__getattribute__(obj, "__dict__")
+
+
+class Layout:
+    """The kind of a class, and the attributes that its instances have besides."""
+
+    def __init__(self, cls: type) -> None:
+        self.kind, added = _kind_and_python_classes(cls)
+        self.has_dict = cls.__dictoffset__ != 0 and self.kind is not TENSOR
+        self.fields = self.kind.fields + tuple(
+            field
+            for base in added
+            if "__slots__" in vars(base)
+            for field in vars(base).values()
+            if type(field) is types.MemberDescriptorType and field.__objclass__ is base
+        )
+
+    def read(self, obj: Any) -> Attributes:
+        attributes: Attributes = {}
+        if self.has_dict:
+            attributes.update(instance_dict(obj))
+            for name in self.kind.internal:
+                attributes.pop(name, None)
+        for field in self.fields:
+            try:
+                attributes[field] = field.__get__(obj)
+            except (AttributeError, ValueError):  # an unset slot, an empty cell
+                continue
+        return attributes
+
+    def write(self, obj: Any, attributes: Iterable[tuple[Any, Any]]) -> None:
+        if not self.fields:
+            instance_dict(obj).update(attributes)
+            return
+        for name, value in attributes:
+            if name in self.fields:
+                name.__set__(obj, value)
+            else:
+                instance_dict(obj)[name] = value
+
+
+def _is_native(cls: type) -> bool:
+    return (
+        not cls.__flags__ & _HEAP_TYPE
+        or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+        or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    )
+
+
+def _kind_and_python_classes(cls: type) -> tuple[Kind, list[type]]:
+    if issubclass(cls, torch.Tensor):
+        return TENSOR, []
+    base = next(base for base in cls.__mro__ if base in kinds.KINDS or _is_native(base))
+    kind = kinds.KINDS.get(base, kinds.NATIVE)
+    if any("__del__" in vars(ancestor) for ancestor in cls.__mro__) and kind is not kinds.NATIVE:
+        kind = kinds.refusing("has a __del__, which a copy would run a second time", kind)
+    elif issubclass(cls, threading.Thread | torch.jit.ScriptModule):
+        kind = kinds.refusing("keeps its state where Python cannot copy it", kind)
+    return kind, [ancestor for ancestor in cls.__mro__ if ancestor not in base.__mro__]
+
+
+class Layouts(dict[type, Layout | None]):
+    """The layout of each class, or None if its instances are never searched.
+
+    Kept for one search only: a class can change, and can itself keep a model alive.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(dict.fromkeys(ATOMS))
+
+    def __missing__(self, cls: type) -> Layout | None:
+        skipped = issubclass(cls, _NEVER_SEARCHED) or (
+            str(cls.__module__).startswith(_NEVER_SEARCHED_PACKAGES)
+            and not issubclass(cls, nn.Module)
+        )
+        layout = self[cls] = None if skipped else Layout(cls)
+        return layout
+
+    def worth_searching(self, parts: Parts) -> Parts:
+        """`parts`, less most of those that are plain data, without a Python step for each.
+
+        Nothing is remembered between calls. A list has no version, and comparing it with a saved
+        copy would take a parameter for the number that it equals.
+        """
+        if len(parts) <= _SHORT:
+            return parts
+        if self._is_plain(parts):
+            return ()
+        if len(parts) <= _CHUNK:
+            return self._searched(parts)
+        chunks = (parts[start : start + _CHUNK] for start in range(0, len(parts), _CHUNK))
+        return [
+            part for chunk in chunks if not self._is_plain(chunk) for part in self._searched(chunk)
+        ]
+
+    def _searched(self, parts: Parts) -> Parts:
+        return list(compress(parts, map(self.__getitem__, map(type, parts))))
+
+    def _is_plain(self, parts: Parts) -> bool:
+        """Whether these are atoms, or built-in containers of them, judged a level at a time."""
+        for _ in range(_PLAIN_DEPTH):
+            classes = set(map(type, parts))
+            searched = set(filter(self.__getitem__, classes))
+            if not searched:
+                return True
+            if not searched <= _BUILT_IN_CONTAINERS:
+                return False
+            if searched != classes:
+                parts = self._searched(parts)
+            distinct = dict(zip(map(id, parts), parts, strict=True))
+            parts = gc.get_referents(*distinct.values())
+        return False
+
+
+def searched_attributes(attributes: Attributes) -> Attributes:
+    """A module's attributes, less those that plainly lead nowhere, as nearly all do."""
+    return {
+        name: value
+        for name, value in attributes.items()
+        if (cls := type(value)) not in ATOMS
+        and (cls is not OrderedDict or value)
+        and name not in torch_private.REGISTRIES
+        and name != PLAN_CACHE
+    }

@@ -1,0 +1,180 @@
+"""Every private torch name that replication relies on. Checked on torch 2.13."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import ExceptionWrapper, _get_device_index
+from torch.nn.parallel._functions import ReduceAddCoalesced
+from torch.nn.utils import parametrize
+
+__all__ = ["ExceptionWrapper"]
+
+ScriptMethod: type = torch._C.ScriptMethod
+
+COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch.fx")
+"""Packages whose objects describe code and are shared by everything that runs it."""
+
+REGISTRIES = frozenset(
+    {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_former_parameters"}
+)
+"""The attributes in which a module records what is registered."""
+
+CHECKPOINT_HOOKS = frozenset(
+    {
+        "_state_dict_hooks",
+        "_state_dict_pre_hooks",
+        "_load_state_dict_pre_hooks",
+        "_load_state_dict_post_hooks",
+    }
+)
+CALL_HOOKS = {
+    "_forward_hooks": "forward hook",
+    "_forward_pre_hooks": "forward pre-hook",
+    "_backward_hooks": "backward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+}
+COMPILED_CALL = "_compiled_call_impl"
+APPLY = "_apply"
+
+RNN_WEIGHTS = "_flat_weights"
+RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
+"""Left pointing at the original, these make a replica pack its weights for cuDNN."""
+
+_STOCK_REPLICATE = (
+    nn.Module._replicate_for_data_parallel,
+    # This one recompiles, drops the hooks, and takes the graph away from the original.
+    torch.fx.GraphModule._replicate_for_data_parallel,
+)
+
+
+def registered(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any], Mapping[str, Any]]:
+    """A module's own children, parameters and buffers by name, with duplicates and Nones."""
+    return module._modules, module._parameters, module._buffers
+
+
+def replicates_itself(cls: type[nn.Module]) -> bool:
+    return cls._replicate_for_data_parallel not in _STOCK_REPLICATE
+
+
+def ask_for_replica(module: nn.Module) -> nn.Module:
+    """The replica that the module's own class makes: it has no tensors or children yet."""
+    replica = module._replicate_for_data_parallel()
+    if isinstance(module, torch.jit.ScriptModule):
+        # torch carries over only what the C++ module holds, which leaves out the hooks.
+        theirs = vars(replica)
+        for source in (vars(module).get("_actual_script_module", module), module):
+            for name, value in vars(source).items():
+                if name in CALL_HOOKS or name.startswith("_forward_"):
+                    theirs[name] = value or theirs[name]
+                elif not name.startswith("_") and not isinstance(value, ScriptMethod):
+                    theirs.setdefault(name, value)
+    return replica
+
+
+def blank_replica(cls: type[nn.Module], attributes: dict[str, Any]) -> nn.Module:
+    """What `Module._replicate_for_data_parallel` makes, without its four `__setattr__` calls."""
+    replica = object.__new__(cls)
+    object.__setattr__(replica, "__dict__", attributes.copy())
+    return replica
+
+
+def register(
+    replica: nn.Module,
+    children: dict[str, Any],
+    parameters: dict[str, Any],
+    buffers: dict[str, Any],
+) -> None:
+    """Give a replica its children and tensors.
+
+    torch turns a replica's parameters into plain attributes. Here they stay registered, as under
+    `torch.func.functional_call`, so that `self.parameters()` in forward is not silently empty.
+    """
+    attributes = replica.__dict__
+    attributes["_modules"] = children
+    attributes["_parameters"] = attributes["_former_parameters"] = parameters
+    attributes["_buffers"] = buffers
+    attributes["_is_replica"] = True
+
+
+def register_in_script(replica: nn.Module, *entries: dict[str, Any]) -> None:
+    """`register` for a script module, whose state is in C++."""
+    children, parameters, buffers = entries
+    vars(replica).update(_former_parameters=parameters, _is_replica=True)
+    for name, child in children.items():
+        replica._modules[name] = child
+    for name, tensor in (parameters | buffers).items():
+        setattr(replica, name, tensor)
+
+
+def script_containers(module: nn.Module) -> dict[str, Any]:
+    """The attributes in a script module's C++ half that may hold tensors, as Python objects."""
+    native: Any = module._c
+    attributes = torch._C._jit_debug_module_iterators(native)["named_attributes"]  # type: ignore[attr-defined]
+    return {name: value for name, value in attributes if isinstance(value, list | tuple | dict)}
+
+
+def owners_of_script_method(method: Any, candidates: Iterable[Any]) -> list[Any]:
+    # Script modules hash by the address of their C++ object, and have no `==`.
+    owner = hash(method.owner)
+    scripts = (each for each in candidates if isinstance(each, torch.jit.ScriptModule))
+    return [script for script in scripts if hash(script._c) == owner]
+
+
+_replica_classes: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+
+
+def replica_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, unless that is tied to this one instance.
+
+    Under `parametrize.cached()`, the class of a parametrized module files each value under the
+    original's id, so all replicas would get the tensor of whichever came first.
+    """
+    cls = type(module)
+    parametrizations = module._modules.get("parametrizations")
+    if not isinstance(parametrizations, nn.ModuleDict):
+        return cls
+    names = tuple(name for name in parametrizations if isinstance(vars(cls).get(name), property))
+    subclass = _replica_classes.get((id(cls), names))
+    if subclass is None:
+        properties = {name: _cached_per_replica(name, vars(cls)[name]) for name in names}
+        subclass = _replica_classes[id(cls), names] = type(cls.__name__, (cls,), properties)
+    return subclass
+
+
+def _cached_per_replica(name: str, stock: property) -> property:
+    def get(replica: Any) -> Tensor:
+        parametrization = replica.parametrizations[name]
+        if not parametrize._cache_enabled:
+            return parametrization()
+        cache: dict[Any, Any] = parametrize._cache
+        if (parametrization, name) not in cache:
+            cache[parametrization, name] = parametrization()
+        return cache[parametrization, name]
+
+    return property(get, stock.fset)
+
+
+def device_index(device: Any) -> int:
+    return _get_device_index(device, optional=True)
+
+
+def broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int]) -> list[list[Tensor]]:
+    """`torch.nn.parallel.comm.broadcast_coalesced` for real tensors, less its Python loops."""
+    return torch._C._broadcast_coalesced(tensors, devices, 10 * 2**20)  # type: ignore[attr-defined]
+
+
+def sum_over_devices(destination: int, by_device: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
+    """Differentiably add up the first tensor of each device, the second of each, and so on."""
+    flat = (tensor for tensors in by_device for tensor in tensors)
+    return ReduceAddCoalesced.apply(destination, len(by_device[0]), *flat)
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
+
+
+def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[attr-defined]
