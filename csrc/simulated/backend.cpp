@@ -66,6 +66,11 @@ void sim_install() {
 }
 
 void sim_run_on_host(const char* name_space, const char* op) {
+  // Replacing c10d's own kernels for a custom device is deliberate; torch would warn of it.
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard guard(&silence);
   library(name_space).impl(op, host_kernel());
 }
 

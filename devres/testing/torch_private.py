@@ -31,14 +31,17 @@ def device_index(device: Any) -> int:
 
 
 def operators_with_cpu_kernels() -> list[str]:
-    """Qualified names of the aten and c10d operators that only the CPU implements so far."""
+    """Qualified names of the operators to run on the host.
+
+    They include every collective, which then reaches the process group's CPU backend, gloo.
+    """
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return [
         name
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith(("aten::", "c10d::"))
         and has_kernel(name, "CPU")
-        and not has_kernel(name, "PrivateUse1")
+        and (name.startswith("c10d::") or not has_kernel(name, "PrivateUse1"))
         and not has_kernel(name, "CompositeImplicitAutograd")
     ]
 

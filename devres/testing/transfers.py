@@ -6,12 +6,15 @@ Like the originals, they make no copy for the device that a tensor is already on
 from collections.abc import Sequence
 
 import torch
+import torch.cuda.nccl
 
 from devres.testing import torch_private
 
 
 def install() -> None:
     torch_private.replace_cuda_transfers(broadcast, scatter, gather)
+    # The original declines simulated tensors too, but warns first on builds without NCCL.
+    vars(torch.cuda.nccl).update(is_available=lambda tensors: False)
 
 
 def broadcast(
