@@ -36,6 +36,8 @@ class Kind:
     """What the object holds, apart from its attributes."""
     fill: Callable[[Any, Parts], object] | None = None
     """Replaces the parts. A kind that has this is created empty, so it can be in a cycle."""
+    clear: Callable[[Any], object] | None = None
+    """Drops the parts, to break a cycle."""
     label: Callable[[Any, Parts, int], str] = lambda obj, parts, index: f"[{index}]"
     """How one part is spelled in a path."""
     hashed: Callable[[Parts], Parts] | None = None
@@ -102,11 +104,12 @@ def _mapping(base: Any) -> Kind:
         entries = list(base.items(obj))  # in one pass, since a weak entry may vanish
         return [key for key, _ in entries] + [value for _, value in entries]
 
-    return Kind(_empty(base), parts, _refill(base, add), _entry_label, hashed=_keys)
+    return Kind(_empty(base), parts, _refill(base, add), base.clear, _entry_label, hashed=_keys)
 
 
 def _set(base: Any) -> Kind:
-    return Kind(_empty(base), _items(base), _refill(base, base.update), hashed=lambda parts: parts)
+    fill = _refill(base, base.update)
+    return Kind(_empty(base), _items(base), fill, base.clear, hashed=lambda parts: parts)
 
 
 def _weak_collection(base: Any, kind: Kind) -> Kind:
@@ -211,8 +214,8 @@ _PROXY = Kind(lambda obj, parts: weakref.proxy(parts[0]), _proxy_parts, label=_n
 KINDS: dict[type, Kind] = {
     object: PLAIN_OBJECT,
     types.SimpleNamespace: Kind(_empty(types.SimpleNamespace)),
-    list: Kind(_empty(list), _items(list), _refill(list, list.extend)),
-    deque: Kind(_create_deque, _items(deque), _refill(deque, deque.extend)),
+    list: Kind(_empty(list), _items(list), _refill(list, list.extend), list.clear),
+    deque: Kind(_create_deque, _items(deque), _refill(deque, deque.extend), deque.clear),
     tuple: Kind(lambda obj, parts: tuple.__new__(type(obj), parts), _items(tuple)),
     set: _set(set),
     frozenset: Kind(
@@ -238,6 +241,7 @@ KINDS: dict[type, Kind] = {
         lambda obj, parts: obj.copy(),
         lambda obj, owned: np.asarray(obj).ravel().tolist() if obj.dtype == object else (),
         _fill_array,
+        lambda copy: _fill_array(copy, [None]),
         label=lambda obj, parts, index: f".flat[{index}]",
     ),
     types.CellType: Kind(

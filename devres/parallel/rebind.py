@@ -56,12 +56,8 @@ class Rebinder:
             self._create(self._immutable, copies, with_parts=True)
             _fill(self._nodes.values(), copies, copies)
 
-    def made(self, copies: Copies) -> list[Any]:
-        """The objects that `copy_into` made, with their `__dict__`s."""
-        dicts = [
-            instance_dict(copies[key]) for key, node in self._nodes.items() if node.layout.has_dict
-        ]
-        return [*map(copies.__getitem__, self._nodes), *dicts]
+    def copied(self) -> Iterable[Node]:
+        return self._nodes.values()
 
     def _fill_until_hashes_settle(self, copies: Copies) -> None:
         """The hash of a key such as a frozen dataclass changes as the key is filled.

@@ -44,8 +44,8 @@ class References:
     ) -> None:
         self.nodes: dict[int, Node] = {}
         self.root_paths: dict[int, str] = {}
-        self.reached: set[int] = set()
-        """The owned objects that something refers to."""
+        self.reached: list[tuple[int, int]] = []
+        """Each reference to an owned object: the holder's id and that object's."""
         self.leading: set[int] = set()
         """The nodes, roots included, from which an owned object can be reached."""
         self._layouts = layouts
@@ -68,7 +68,7 @@ class References:
                     continue
                 key = id(child)
                 if key in owned:
-                    self.reached.add(key)
+                    self.reached.append((holder, key))
                     self.leading.add(holder)
                 elif key not in ignored:
                     found = nodes.get(key)

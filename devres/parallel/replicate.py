@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from devres.parallel import tensors, torch_private
+from devres.parallel.cycles import ReplicaCycles, Tangle, has_cycle
 from devres.parallel.inventory import Inventory
 from devres.parallel.layouts import Attributes, Layout, Layouts, searched_attributes
 from devres.parallel.rebind import Copies, Rebinder
@@ -31,29 +32,37 @@ def replicate(module: M, devices: Sequence[Device], detach: bool = False) -> lis
     Raises:
         TypeError: if an object on the way cannot be copied. The message gives its path.
     """
-    inventory = Inventory(module)
-    if not devices:
+    return replicate_inventory(Inventory(module), devices, detach, "devices[0]")
+
+
+def replicate_inventory(
+    inventory: Inventory,
+    devices: Sequence[Device],
+    detach: bool,
+    first_is_called: str,
+    cycles: ReplicaCycles | None = None,
+) -> list[Any]:
+    targets = [_accelerator(device) for device in devices]
+    if not targets:
         return []
-    replication = Replication(inventory, len(devices))
-    return replication.finish(broadcast(inventory, devices, detach))
+    replication = _Replication(inventory, len(targets))
+    require_on_device(inventory, targets[0], first_is_called)
+    indices = [target.index for target in targets]
+    return replication.finish(tensors.broadcast(inventory.tensors, indices, detach), cycles)
 
 
-def detached_replicas(module: M, devices: Sequence[Device]) -> list[M]:
+def detached_replicas(
+    module: M, devices: Sequence[Device], cycles: ReplicaCycles | None = None
+) -> list[M]:
     """Replicas with private copies of the tensors and no gradients, references rebound.
 
-    The module may live anywhere, and `devices` may include the CPU and repeat.
+    The module may live anywhere, and `devices` may include the CPU and repeat. Replicas that refer
+    to themselves are added to `cycles`, which can free them once they have been dropped.
     """
     inventory = Inventory(module)
-    replication = Replication(inventory, len(devices))
+    replication = _Replication(inventory, len(devices))
     targets = [torch.device(device) for device in devices]
-    return replication.finish(tensors.snapshots(inventory.tensors, targets))
-
-
-def broadcast(inventory: Inventory, devices: Sequence[Device], detach: bool) -> list[list[Tensor]]:
-    """Each accelerator's copies of the model's tensors."""
-    targets = [_accelerator(device) for device in devices]
-    require_on_device(inventory, targets[0], "devices[0]")
-    return tensors.broadcast(inventory.tensors, [target.index for target in targets], detach)
+    return replication.finish(tensors.snapshots(inventory.tensors, targets), cycles)
 
 
 def require_on_device(inventory: Inventory, device: torch.device, called: str) -> None:
@@ -86,6 +95,7 @@ class _Blanks:
         else:
             cls, attributes = torch_private.replica_class(module), vars(module)
             self.replicas = [torch_private.blank_replica(cls, attributes) for _ in range(count)]
+        self.rebound_names: list[tuple[Any, ...]] = [()] * count
         if layout.fields:
             for replica in self.replicas:
                 layout.write(replica, self._missing_slots(replica))
@@ -149,9 +159,10 @@ class _Blanks:
                 setattr(replica, name, copies[id(value)])
             else:
                 self.layout.write(replica, [(name, copies[id(value)])])
+                self.rebound_names[index] += (name,)
 
 
-class Replication:
+class _Replication:
     """Everything about replicating a model that can be done before its tensors are copied."""
 
     def __init__(self, inventory: Inventory, count: int) -> None:
@@ -173,13 +184,10 @@ class Replication:
         self._references = References(roots, inventory.owned, layouts, ignored=custom)
         self._rebinder = Rebinder(self._references)
 
-    def finish(
-        self, tensor_copies: list[list[Tensor]], made: list[list[Any]] | None = None
-    ) -> list[Any]:
-        """The replicas, given each one's copies of the inventory's tensors.
-
-        If rebinding may have tied cycles, the objects of each replica are appended to `made`.
-        """
+    def finish(self, tensor_copies: list[list[Tensor]], cycles: ReplicaCycles | None) -> list[Any]:
+        """The replicas, given each one's copies of the inventory's tensors."""
+        if cycles is not None and not self._ties_cycles():
+            cycles = None
         tensor_ids = list(map(id, self._inventory.tensors))
         for index, row in enumerate(tensor_copies):
             modules = {id(blanks.module): blanks.replicas[index] for blanks in self._blanks}
@@ -190,4 +198,29 @@ class Replication:
             if weak_targets := self._rebinder.held_weakly:
                 root = vars(self._blanks[0].replicas[index])
                 root["_devres_weak_targets"] = [copies[key] for key in weak_targets]
+            if cycles is not None:
+                cycles.add(self._tangle(index, copies))
         return self._blanks[0].replicas
+
+    def _ties_cycles(self) -> bool:
+        references = self._references
+        if not references.reached:
+            return False
+        edges = references.reached + [
+            (holder, id(node.obj)) for node in self._rebinder.copied() for holder in node.holders
+        ]
+        for blanks in self._blanks:
+            held = [*blanks.registered[0].values(), *(blanks.replicas if blanks.is_custom else ())]
+            edges += [(id(blanks.module), id(each)) for each in held]
+        return has_cycle(edges)
+
+    def _tangle(self, index: int, copies: Copies) -> Tangle:
+        modules = [
+            (blanks.replicas[index], blanks.layout, blanks.rebound_names[index])
+            for blanks in self._blanks
+        ]
+        others = [
+            (copies[id(node.obj)], node.layout, tuple(node.attributes))
+            for node in self._rebinder.copied()
+        ]
+        return Tangle(modules + others)

@@ -22,7 +22,7 @@ REGISTRIES = frozenset(
 )
 """The attributes in which a module records what is registered."""
 
-CHECKPOINT_HOOKS = frozenset(
+_CHECKPOINT_HOOKS = frozenset(
     {
         "_state_dict_hooks",
         "_state_dict_pre_hooks",
@@ -30,16 +30,16 @@ CHECKPOINT_HOOKS = frozenset(
         "_load_state_dict_post_hooks",
     }
 )
-CALL_HOOKS = {
-    "_forward_hooks": "forward hook",
-    "_forward_pre_hooks": "forward pre-hook",
-    "_backward_hooks": "backward hook",
-    "_backward_pre_hooks": "backward pre-hook",
+CALLS = {
+    "_forward_hooks": "A forward hook",
+    "_forward_pre_hooks": "A forward pre-hook",
+    "_backward_hooks": "A backward hook",
+    "_backward_pre_hooks": "A backward pre-hook",
+    "_compiled_call_impl": "The function made by compile()",
 }
-COMPILED_CALL = "_compiled_call_impl"
-APPLY = "_apply"
+"""The attributes that take part in calling a module, and what their users call them."""
+CALL_HOOKS = frozenset(name for name in CALLS if name.endswith("hooks"))
 
-RNN_WEIGHTS = "_flat_weights"
 RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
 """Left pointing at the original, these make a replica pack its weights for cuDNN."""
 
@@ -53,6 +53,20 @@ _STOCK_REPLICATE = (
 def registered(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any], Mapping[str, Any]]:
     """A module's own children, parameters and buffers by name, with duplicates and Nones."""
     return module._modules, module._parameters, module._buffers
+
+
+def is_bookkeeping(module: nn.Module, name: str, value: Any, is_torch_class: bool) -> bool:
+    """Whether torch keeps this attribute right, or replicas have no use for it."""
+    if name in CALLS:
+        return False
+    if name in _CHECKPOINT_HOOKS or (is_torch_class and name.startswith("_")):
+        return True
+    if isinstance(module, nn.RNNBase) and name.startswith("_flat_weight"):
+        return True
+    if isinstance(module, torch.jit.ScriptModule):
+        return name.startswith("_") or isinstance(value, ScriptMethod)
+    # Pruning, `spectral_norm` and `weight_norm` compute it anew before each call.
+    return any(name + suffix in module._parameters for suffix in ("_orig", "_g"))
 
 
 def replicates_itself(cls: type[nn.Module]) -> bool:

@@ -11,7 +11,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -157,6 +157,20 @@ class Worker:
             thread.start()
             self._thread = thread
         return self._thread
+
+
+def submit_together(
+    workers: Iterable[Worker], function: Callable[..., T], arguments: Iterable[Sequence[Any]]
+) -> list[Job[T]]:
+    """One job for each worker, with no other thread's job in between.
+
+    Jobs that wait for each other would deadlock if two groups reached the workers in different
+    orders.
+    """
+    with _lock:
+        return [
+            worker.submit(function, *args) for worker, args in zip(workers, arguments, strict=True)
+        ]
 
 
 # Orders `submit` against `close` and exit, so that no job is queued behind the signal to stop.

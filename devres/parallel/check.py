@@ -1,0 +1,225 @@
+"""Finds what will go wrong under `.to()`, stock `DataParallel` or pickle, without running it."""
+
+import copyreg
+import enum
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils.hooks import RemovableHandle
+
+from devres.parallel import kinds, torch_private
+from devres.parallel.findings import Finding, Findings
+from devres.parallel.inventory import Inventory, join
+from devres.parallel.layouts import PLAN_CACHE, TENSOR, Attributes, Layouts, searched_attributes
+from devres.parallel.references import Node, References, attribute_name
+
+_MOVES = ("to", "cuda", "cpu")
+# These override `to` only to take notes or to refuse, and their users cannot change that.
+_MAY_OVERRIDE_MOVES = frozenset(
+    {"torch", "devres", "lightning", "lightning_fabric", "pytorch_lightning", "transformers"}
+)
+_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+_DEVICE_PACKAGES = frozenset({"cupy", "cupy_backends", "pycuda"})
+
+
+def check(module: nn.Module, *, distributed: bool = False) -> list[Finding]:
+    """What will go wrong when the model is moved, wrapped in `nn.DataParallel` or pickled.
+
+    It needs no accelerator, and neither runs nor changes the model. Each finding has a `path`, a
+    `problem` and a `fix`, and the list prints as a report.
+
+    Args:
+        module: the model.
+        distributed: also name resources whose plain attributes differ between ranks. Every rank
+            must then make this call.
+    """
+    inventory = Inventory(module)
+    layouts = Layouts()
+    roots = [(path, each, _own_attributes(each, layouts)) for path, each in inventory.modules]
+    references = References(roots, inventory.owned, layouts)
+    findings = Findings(_overridden_moves(inventory))
+    findings += _shared_references(references, inventory)
+    findings += _stranded_objects(references)
+    findings.sort(key=lambda finding: finding.path.split("."))
+    if distributed:
+        from devres.parallel.check_ranks import differences_between_ranks
+
+        findings += differences_between_ranks(module)
+    return findings
+
+
+def _package(obj: Any) -> str:
+    return str(getattr(obj, "__module__", "")).partition(".")[0]
+
+
+def _is_resource(obj: Any) -> bool:
+    return issubclass(type(obj), nn.Module) and PLAN_CACHE in vars(obj)
+
+
+def _own_attributes(module: nn.Module, layouts: Layouts) -> Attributes:
+    """A module's attributes, less those that torch or devres put there and looks after."""
+    layout = layouts[type(module)]
+    assert layout is not None
+    package = _package(type_before_parametrizations(module))
+    if package == "devres" and _is_resource(module):
+        return {}
+    attributes = searched_attributes(layout.read(module))
+    for name, value in list(attributes.items()):
+        if name in torch_private.CALL_HOOKS:
+            attributes[name] = [hook for hook in value.values() if _package(hook) != "torch"]
+        elif type(value) is RemovableHandle or torch_private.is_bookkeeping(
+            module, attribute_name(name), value, is_torch_class=package == "torch"
+        ):
+            del attributes[name]
+    return attributes
+
+
+def _overridden_moves(inventory: Inventory) -> Iterator[Finding]:
+    for path, module in inventory.modules:
+        theirs = [cls for cls in type(module).__mro__ if _package(cls) not in _MAY_OVERRIDE_MOVES]
+        names = [name for name in _MOVES if any(name in vars(own) for own in (module, *theirs))]
+        if names:
+            yield Finding(
+                path,
+                f"{type(module).__name__} overrides {' and '.join(f'{n}()' for n in names)}, which "
+                "is not called when a parent module moves, nor for DataParallel's replicas.",
+                "Remove the override. Register tensors with register_buffer, and declare other "
+                "objects as a devres.DeviceResource.",
+            )
+
+
+def _shared_references(references: References, inventory: Inventory) -> Iterator[Finding]:
+    for key, path in references.root_paths.items():
+        root = references.nodes[key]
+        if _is_resource(root.obj):  # it copies its tensors to each device, wherever they are
+            continue
+        for name, value in root.attributes.items():
+            if id(value) in references.leading or id(value) in inventory.owned:
+                what = torch_private.CALLS.get(name, f"This {type(value).__name__}")
+                yield Finding(
+                    join(path, attribute_name(name)),
+                    f"{what} refers to the model's own modules or tensors. nn.DataParallel's "
+                    "replicas share it, so all of them would use the first device's.",
+                    "Use devres.DataParallel, which gives each replica its own.",
+                )
+
+
+class _Within(enum.Flag):
+    """What lies between a module's attribute and an object."""
+
+    NOTHING = 0
+    RESOURCE = enum.auto()
+    OWN_PICKLING = enum.auto()
+    SETTLED = enum.auto()
+    """Something that was reported as a whole, or that answers for its own insides."""
+
+
+def _stranded_objects(references: References) -> Iterator[Finding]:
+    """Unregistered tensors and layers, and native objects: one finding of a sort per attribute."""
+    inherited: dict[int, tuple[str, _Within]] = {}
+    reported: set[tuple[str, str]] = set()
+    for key, node in references.nodes.items():  # holders come before what they hold
+        if key in references.root_paths:
+            inherited[key] = ("", _within(node))
+            continue
+        path, within = inherited[node.holders[0]]
+        path = path or references.path(key)
+        verdict = None
+        if _Within.SETTLED not in within:
+            verdict = _judge(node, within, key in references.leading)
+        inherited[key] = (path, within | (_Within.SETTLED if verdict else _within(node)))
+        if verdict and (path, verdict[0]) not in reported:
+            reported.add((path, verdict[0]))
+            problem, fix = verdict
+            place = references.path(key)
+            subject = f"This {type(node.obj).__name__}"
+            if place != path:
+                subject = f"The {type(node.obj).__name__} at {place}"
+            yield Finding(path, f"{subject} {problem}", fix)
+
+
+def _within(node: Node) -> _Within:
+    cls, within = type(node.obj), _Within.NOTHING
+    if node.layout.kind is kinds.NATIVE or cls is types.BuiltinFunctionType:
+        return _Within.SETTLED
+    if _is_resource(node.obj):
+        within |= _Within.RESOURCE
+    if cls is types.FunctionType or any(
+        name in vars(base)
+        for base in cls.__mro__
+        if base not in kinds.KINDS and _package(base) not in ("torch", "devres")
+        for name in _PICKLING
+    ):
+        within |= _Within.OWN_PICKLING
+    return within
+
+
+def _judge(node: Node, within: _Within, leads_to_model: bool) -> tuple[str, str] | None:
+    """The problem with an object, as the rest of a sentence about it, and the fix."""
+    obj, cls = node.obj, type(node.obj)
+    if node.layout.kind is TENSOR:
+        if _Within.RESOURCE in within:
+            return None
+        if isinstance(obj, nn.Parameter):
+            return (
+                "is not registered, so .to(), replicas, parameters() and state_dict() miss it.",
+                "Assign it to the module directly, or keep it in an nn.ParameterList or "
+                "nn.ParameterDict.",
+            )
+        return (
+            "is not registered, so .to() leaves it behind and all replicas use this one.",
+            "Use register_buffer, with persistent=False to keep it out of the state_dict.",
+        )
+    if issubclass(cls, nn.Module):
+        if leads_to_model or _is_resource(obj):
+            return None
+        return (
+            "is not registered, so .to(), eval(), replicas, parameters() and state_dict() miss it.",
+            "Assign it to the module directly, or keep it in an nn.ModuleList or nn.ModuleDict.",
+        )
+    is_native = node.layout.kind is kinds.NATIVE
+    if is_native and not _is_on_a_device(cls) and _can_be_pickled(obj):
+        return None
+    if not (is_native or hasattr(cls, "__del__") or _is_on_a_device(cls)):
+        return None
+    if _is_pointer(cls) or _package(cls) not in sys.stdlib_module_names:
+        return (
+            "is a raw native handle. It does not follow .to(), all replicas would use this one, "
+            "and it cannot be pickled or copied safely.",
+            "Build it in a devres.DeviceResource, or with devres.resource(factory), and borrow it "
+            "in forward with use(x).",
+        )
+    if _Within.OWN_PICKLING in within:
+        return None
+    return (
+        "cannot be pickled, so torch.save(model) and copy.deepcopy(model) fail.",
+        "Leave it out in __getstate__ and make it again in __setstate__, or build it in a "
+        "devres.DeviceResource.",
+    )
+
+
+def _is_pointer(cls: type) -> bool:
+    return cls.__name__ == "PyCapsule" or any(_package(base) == "_ctypes" for base in cls.__mro__)
+
+
+def _is_on_a_device(cls: type) -> bool:
+    return (
+        issubclass(cls, torch.Stream | torch.Event)
+        or hasattr(cls, "__cuda_array_interface__")
+        or (_package(cls) in _DEVICE_PACKAGES and not cls.__name__.endswith(("Kernel", "ufunc")))
+    )
+
+
+def _can_be_pickled(obj: Any) -> bool:
+    if type(obj) in copyreg.dispatch_table:
+        return True
+    try:
+        obj.__reduce_ex__(4)
+    except Exception:
+        return False
+    return True
