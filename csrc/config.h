@@ -1,0 +1,42 @@
+// What the extension knows of torch, NumPy and devres's Python half. It is all handed over once,
+// by devres/core/lookup.py, so that no header or private name of torch's is compiled in.
+#pragma once
+
+#include "capi.h"
+
+#define DEVRES_CONFIG(X)                                                                         \
+  /* Foreign types, and `types.MethodType`. */                                                   \
+  X(tensor_type)                                                                                 \
+  X(parameter_type) X(device_type) X(module_type) X(array_type)                                  \
+      X(method_type) /* Descriptors of torch.Tensor, and its DLPack exchange capsule or None. */ \
+      X(tensor_device) X(tensor_version) X(is_conj) X(is_neg) X(is_inference)                    \
+          X(dlpack_api) /* Names in a module's __dict__. */                                      \
+      X(cache_name) X(parameters_name) X(buffers_name)                                           \
+          X(modules_name) /* The nodes of a key: devres/core/keys.py. */                         \
+      X(value_node) X(items_node) X(state_node) X(cell_node)                                     \
+          X(method_node) /* Everything but a hit. */                                             \
+      X(find_shelf) X(make_key) X(lend) X(settle) X(check_get) X(same_contents)
+
+namespace devres {
+
+struct Config {
+#define DEVRES_FIELD(name) PyObject* name;
+  DEVRES_CONFIG(DEVRES_FIELD)
+#undef DEVRES_FIELD
+};
+
+// Written during import, constant afterwards.
+extern Config config;
+
+// Reads an attribute through a descriptor that was looked up beforehand.
+inline Ref read(PyObject* descriptor, PyObject* instance) {
+  auto get = reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get));
+  return Ref(get(descriptor, instance, object(Py_TYPE(instance))));
+}
+
+// A subclass may redefine what its memory and attributes mean.
+inline bool is_plain_tensor(PyObject* value) {
+  return has_type(value, config.tensor_type) || has_type(value, config.parameter_type);
+}
+
+}  // namespace devres

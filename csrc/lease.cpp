@@ -1,0 +1,189 @@
+#include "lease.h"
+
+#include "config.h"
+
+namespace devres {
+namespace {
+
+PyObject* lease_type;
+unsigned long long clock = 0;  // orders returns, for eviction
+
+// One `with` that has not ended.
+struct Hold {
+  Entry* entry;  // owned
+  unsigned long thread;
+};
+
+struct Lease {
+  PyObject_HEAD Shelf* shelf;
+  PyObject* key;
+  SmallList<Hold, 1> holds;
+  size_t unmatched_exits;
+
+  template <class F>
+  void each_reference(F visit) {
+    visit(object(shelf));
+    visit(key);
+    for (Hold& hold : holds) visit(object(hold.entry));
+  }
+};
+
+bool hold(Lease* lease, Entry* entry) {
+  if (!lease->holds.push({entry, PyThread_get_thread_ident()})) return false;
+  Py_INCREF(object(entry));
+  ++entry->leases;
+  return true;
+}
+
+Hold* last_hold_of_this_thread(Lease* lease) {
+  const unsigned long thread = PyThread_get_thread_ident();
+  for (Hold* hold = lease->holds.end(); hold != lease->holds.begin();)
+    if ((--hold)->thread == thread) return hold;
+  return nullptr;
+}
+
+size_t count_holds_of_this_thread(Lease* lease) {
+  const unsigned long thread = PyThread_get_thread_ident();
+  size_t count = 0;
+  for (Hold& hold : lease->holds) count += hold.thread == thread;
+  return count;
+}
+
+bool give_back(Lease* lease, Hold* hold) {
+  Entry* entry = hold->entry;
+  Ref owned(object(entry));
+  lease->holds.erase(hold);
+  entry->last_used = ++clock;
+  if (--entry->leases > 0) return true;
+  if (entry->stage == Stage::Building) entry->stage = Stage::Retired;
+  if (entry->stage != Stage::Retired && !entry->watched) return true;
+  entry->watched = false;
+  return call(config.settle, object(lease->shelf), owned) != nullptr;
+}
+
+// For when no exception can be raised, or another already is.
+void give_back_quietly(Lease* lease, Hold* hold) {
+  SavedError saved;
+  if (!give_back(lease, hold)) PyErr_WriteUnraisable(lease_type);
+}
+
+// The lease records what Python takes, so that wherever Ctrl-C strikes nothing stays lent.
+PyObject* enter_through_python(Lease* lease) {
+  const size_t before = count_holds_of_this_thread(lease);
+  Ref plan = call(config.lend, object(lease));
+  while (!plan && count_holds_of_this_thread(lease) > before)
+    give_back_quietly(lease, last_hold_of_this_thread(lease));
+  return plan.release();
+}
+
+PyObject* enter(PyObject* self, PyObject*) {
+  Lease* lease = as<Lease>(self);
+  Shelf* shelf = lease->shelf;
+  CurrentStream stream;
+  if (shelf->stream_getter != Py_None && !stream.read(shelf)) return nullptr;
+  if (stream.may_be_capturing) return enter_through_python(lease);
+
+  PyObject* plan = nullptr;
+  const Verdict lent = scan(shelf, [&](Entry* entry) {
+    if (entry->key != lease->key || !entry->is_free()) return Verdict::No;
+    if (stream.handle && !PyDict_GetItem(entry->streams, stream.handle)) return Verdict::No;
+    if (!hold(lease, entry)) return Verdict::Error;
+    ++shelf->hits;
+    plan = Py_NewRef(entry->plan);
+    return Verdict::Yes;
+  });
+  return lent == Verdict::No ? enter_through_python(lease) : plan;
+}
+
+PyObject* leave(PyObject* self, PyObject* const*, Py_ssize_t) {
+  Lease* lease = as<Lease>(self);
+  if (lease->holds.size == 0) {
+    PyErr_SetString(PyExc_RuntimeError,
+                    "This lease was exited more often than it was entered. Write `with lease:`.");
+    return nullptr;
+  }
+  // A generator may end its `with` on another thread. Which plan it held is then unknown, so
+  // none of the doubtful ones goes back until all have ended.
+  Hold* own = lease->holds.size == 1 ? lease->holds.begin() : last_hold_of_this_thread(lease);
+  if (!own) ++lease->unmatched_exits;
+  if (own && !give_back(lease, own)) return nullptr;
+  while (lease->unmatched_exits != 0 && lease->unmatched_exits == lease->holds.size) {
+    --lease->unmatched_exits;
+    if (!give_back(lease, lease->holds.begin())) return nullptr;
+  }
+  Py_RETURN_NONE;
+}
+
+// Holds an entry that is free, or a new one that the caller is about to build.
+PyObject* take(PyObject* self, PyObject* candidate) {
+  if (!inherits(candidate, entry_type)) return PyErr_BadArgument(), nullptr;
+  Lease* lease = as<Lease>(self);
+  Entry* entry = as<Entry>(candidate);
+  const bool is_new = entry->stage == Stage::Building && entry->leases == 0;
+  if (!is_new && !entry->is_free()) Py_RETURN_FALSE;
+  if (!hold(lease, entry)) return nullptr;
+  lease->shelf->hits += !is_new;
+  Py_RETURN_TRUE;
+}
+
+// A lease that is dropped while entered can never be exited.
+void finalize(PyObject* self) {
+  Lease* lease = as<Lease>(self);
+  while (lease->holds.size != 0) give_back_quietly(lease, lease->holds.begin());
+}
+
+void destroy(PyObject* self) {
+  PyObject_GC_UnTrack(self);
+  finalize(self);
+  as<Lease>(self)->holds.free();
+  dealloc<Lease>(self);
+}
+
+PyObject* refuse_copy(PyObject*, PyObject*) {
+  PyErr_SetString(PyExc_TypeError,
+                  "A lease cannot be copied or pickled. Keep the resource, and call its use().");
+  return nullptr;
+}
+
+PyMethodDef methods[] = {
+    {"__enter__", enter, METH_NOARGS, nullptr},
+    {"__exit__", method(leave), METH_FASTCALL, nullptr},
+    {"__reduce__", refuse_copy, METH_NOARGS, nullptr},
+    {"_take", take, METH_O, nullptr},
+    {},
+};
+
+PyMemberDef members[] = {
+    {"_shelf", T_OBJECT_EX, offsetof(Lease, shelf), READONLY, nullptr},
+    {"_key", T_OBJECT_EX, offsetof(Lease, key), 0, nullptr},
+    {},
+};
+
+}  // namespace
+
+PyObject* make_lease(Shelf* shelf, PyObject* key) {
+  Lease* lease = PyObject_GC_New(Lease, as<PyTypeObject>(lease_type));
+  if (!lease) return nullptr;
+  lease->shelf = as<Shelf>(Py_NewRef(object(shelf)));
+  lease->key = Py_NewRef(key);
+  lease->holds = {};
+  lease->unmatched_exits = 0;
+  PyObject_GC_Track(lease);
+  return object(lease);
+}
+
+bool add_lease_type(PyObject* module) {
+  PyType_Slot slots[] = {
+      slot(Py_tp_doc, "Lends a plan for the length of each `with`. Made by `resource.use`."),
+      slot(Py_tp_methods, methods),
+      slot(Py_tp_members, members),
+      slot(Py_tp_traverse, traverse<Lease>),
+      slot(Py_tp_finalize, finalize),
+      slot(Py_tp_dealloc, destroy),
+      {}};
+  lease_type = add_type(module, "devres._native.Lease", sizeof(Lease),
+                        Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots);
+  return lease_type;
+}
+
+}  // namespace devres

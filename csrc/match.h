@@ -1,0 +1,40 @@
+// Whether a key (devres/core/keys.py) describes a resource and its arguments as they are now.
+#pragma once
+
+#include "snapshot.h"
+
+namespace devres {
+
+struct Arguments {
+  PyObject* const* items;
+  Py_ssize_t count;
+};
+
+// One comparison, in two steps, so that no source is read for a key that a cheap value rules out.
+class Match {
+ public:
+  Match() {}
+  Match(const Match&) = delete;
+  ~Match();
+
+  // Everything but the sources. Without `args`, only the resource's own state.
+  Verdict structure(PyObject* key, PyObject* resource, const Arguments* args);
+  bool has_sources() const { return pending_.size != 0; }
+  Verdict sources(const Comparison& how);
+
+ private:
+  struct Pair {
+    PyObject* snapshot;  // the key keeps it alive
+    PyObject* source;    // owned
+  };
+
+  Verdict node(PyObject* frozen, PyObject* live, PyObject* module);
+  Verdict items(PyObject* frozen, PyObject* live, PyObject* module);
+  Verdict cell(PyObject* frozen, PyObject* live, PyObject* module);
+  Verdict state(PyObject* frozen, PyObject* module);
+  Verdict children(PyObject* frozen, PyObject* table);
+
+  SmallList<Pair, 4> pending_;
+};
+
+}  // namespace devres

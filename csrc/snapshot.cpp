@@ -1,0 +1,149 @@
+#include "snapshot.h"
+
+#include "bytes.h"
+#include "config.h"
+#include "cuda/driver.h"
+
+namespace devres {
+
+PyObject* snapshot_type;
+
+namespace {
+
+uint64_t epoch = 0;
+
+Ref origin_of(PyObject* source) {
+  return Ref(is_plain_tensor(source) || inherits(source, config.tensor_type)
+                 ? PyObject_GenericGetDict(source, nullptr)
+                 : PyWeakref_NewRef(source, nullptr));
+}
+
+// Inference tensors and tensors without plain memory get an invalid stamp. False on error.
+bool read_stamp(PyObject* source, Stamp* stamp) {
+  *stamp = {};
+  if (!is_plain_tensor(source)) return true;
+  const Verdict inference = truth(call(config.is_inference, source));
+  if (inference != Verdict::No) return inference == Verdict::Yes;
+  Ref version = read(config.tensor_version, source);
+  if (!version) return false;
+  const long long number = PyLong_AsLongLong(version);
+  if (number == -1 && PyErr_Occurred()) return false;
+  TensorView view;
+  if (view_tensor(source, &view)) *stamp = {true, number, view.first(), epoch};
+  return true;
+}
+
+bool set_origin(Snapshot* snapshot, PyObject* source, const Stamp& stamp) {
+  Ref origin = origin_of(source);
+  if (!origin) return false;
+  snapshot->stamp = stamp;
+  Ref previous(std::exchange(snapshot->origin, origin.release()));
+  return true;
+}
+
+Verdict same_stamp(Snapshot* snapshot, PyObject* source, Check check) {
+  if (!snapshot->stamp.valid || !is_plain_tensor(source)) return Verdict::No;
+  Ref origin = origin_of(source);
+  if (!origin) return Verdict::Error;
+  if (origin != snapshot->origin) return Verdict::No;
+  Stamp now;
+  if (!read_stamp(source, &now)) return Verdict::Error;
+  const Stamp& then = snapshot->stamp;
+  TensorView ours, theirs;
+  return verdict(origin == snapshot->origin && then.valid && now.valid &&
+                 then.version == now.version && then.address == now.address &&
+                 (then.epoch == now.epoch || check == Check::Captured) &&
+                 view_tensor(snapshot->value, &ours) && view_tensor(source, &theirs) &&
+                 ours.same_layout(theirs));
+}
+
+Verdict compare_in_python(PyObject* value, PyObject* source, bool layout_only = false) {
+  return truth(call(config.same_contents, value, source, layout_only ? Py_True : Py_False));
+}
+
+Verdict same_array(PyObject* value, PyObject* source) {
+  if (!has_type(source, config.array_type)) return compare_in_python(value, source);
+  static PyObject* const dtype_name = PyUnicode_InternFromString("dtype");
+  Ref ours(PyObject_GetAttr(value, dtype_name));
+  Ref theirs(ours ? PyObject_GetAttr(source, dtype_name) : nullptr);
+  const Verdict same_dtype = theirs ? equal(ours, theirs) : Verdict::Error;
+  return same_dtype == Verdict::Yes ? same_array_bytes(value, source) : same_dtype;
+}
+
+Verdict same_tensor(PyObject* value, PyObject* source, const Comparison& how) {
+  TensorView ours, theirs;
+  if (!view_tensor(value, &ours)) return compare_in_python(value, source);
+  if (!is_plain_tensor(source)) return compare_in_python(value, source);
+
+  // These calls may release the GIL, so the views are taken after them.
+  Verdict lazy = truth(call(config.is_neg, source));
+  if (lazy == Verdict::No && ours.type_code == TensorView::kComplex)
+    lazy = truth(call(config.is_conj, source));
+  if (lazy == Verdict::Error) return lazy;
+  if (lazy == Verdict::Yes || !view_tensor(value, &ours) || !view_tensor(source, &theirs))
+    return compare_in_python(value, source);
+
+  if (!ours.same_layout(theirs)) return Verdict::No;
+  if (ours.device_type == theirs.device_type && ours.is_contiguous()) {
+    if (ours.device_type == TensorView::kHost) return verdict(same_host_bytes(ours, theirs));
+    if (ours.device_type == TensorView::kCuda && how.has_cuda_stream &&
+        ours.device_index == theirs.device_index && theirs.is_contiguous()) {
+      const cuda::Answer answer = cuda::equal_bytes(ours.device_index, how.cuda_stream,
+                                                    ours.first(), theirs.first(), ours.nbytes());
+      if (answer != cuda::Answer::Unknown) return verdict(answer == cuda::Answer::Yes);
+    }
+  }
+  return compare_in_python(value, source);
+}
+
+// Snapshot(source) notes the origin and stamp. The caller makes the copy afterwards, so that an
+// edit in between leaves the stamp outdated rather than the copy.
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+  PyObject* source;
+  if (!PyArg_ParseTuple(args, "O", &source)) return nullptr;
+  Ref self(PyType_GenericAlloc(type, 0));
+  if (!self) return nullptr;
+  as<Snapshot>(self)->value = Py_NewRef(Py_None);
+  Stamp stamp;
+  return read_stamp(source, &stamp) && set_origin(as<Snapshot>(self), source, stamp)
+             ? self.release()
+             : nullptr;
+}
+
+PyMemberDef members[] = {
+    {"value", T_OBJECT_EX, offsetof(Snapshot, value), 0, nullptr},
+    {"origin", T_OBJECT, offsetof(Snapshot, origin), READONLY, nullptr},
+    {"stamped", T_BOOL, offsetof(Snapshot, stamp) + offsetof(Stamp, valid), 0, nullptr},
+    {},
+};
+
+}  // namespace
+
+Verdict compare(Snapshot* snapshot, PyObject* source, const Comparison& how) {
+  Ref value = Ref::borrow(snapshot->value);
+  if (how.check == Check::Layout) return compare_in_python(value, source, true);
+  const bool is_array = has_type(value, config.array_type);
+  if (!is_array && (how.check == Check::Stamp || how.check == Check::Captured))
+    return same_stamp(snapshot, source, how.check);
+
+  Stamp stamp = {};
+  if (how.records_versions && !read_stamp(source, &stamp)) return Verdict::Error;
+  const Verdict same = is_array ? same_array(value, source) : same_tensor(value, source, how);
+  if (same != Verdict::Yes || how.check == Check::Quiet) return same;
+  return set_origin(snapshot, source, stamp) ? Verdict::Yes : Verdict::Error;
+}
+
+void distrust_stamps() { ++epoch; }
+
+bool add_snapshot_type(PyObject* module) {
+  PyType_Slot slots[] = {slot(Py_tp_new, create),
+                         slot(Py_tp_members, members),
+                         slot(Py_tp_traverse, traverse<Snapshot>),
+                         slot(Py_tp_dealloc, dealloc<Snapshot>),
+                         {}};
+  snapshot_type =
+      add_type(module, "devres._native.Snapshot", sizeof(Snapshot), Py_TPFLAGS_HAVE_GC, slots);
+  return snapshot_type;
+}
+
+}  // namespace devres

@@ -1,0 +1,1 @@
+"""Resources, plans and leases. docs/architecture.md maps these files."""

@@ -1,0 +1,118 @@
+"""Devices and streams, for the host and for any accelerator that torch knows."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeAlias
+
+import torch
+
+from devres.core import torch_private
+
+Where: TypeAlias = torch.Tensor | torch.device | str
+
+HOST = torch.device("cpu")
+
+
+def resolve(where: object, caller: str) -> torch.device:
+    """The device that `where` means, with an index if it is an accelerator."""
+    if isinstance(where, torch.Tensor):
+        device = where.device
+    elif isinstance(where, torch.device | str):
+        try:
+            device = torch.device(where)
+        except RuntimeError:
+            raise ValueError(f"{caller}: {where!r} is not a device. {_choices()}") from None
+    else:
+        raise TypeError(
+            f"{caller}: expected a tensor, a torch.device or a name such as 'cuda:0', "
+            f"not {type(where).__name__}. Pass the tensor that the plan will work on."
+        )
+
+    if device.type == "cpu":
+        return HOST
+    if device.type == "meta":
+        raise ValueError(
+            f"{caller}: the meta device holds no data, so it can have no plan. Move the model "
+            "and its input to a real device first, as with model.to_empty(device=...)."
+        )
+    if (device.index or 0) >= _count(device.type):
+        raise ValueError(f"{caller}: the device {device} does not exist. {_choices()}")
+    if device.index is not None:
+        return device
+    if device.type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(device.type, torch.accelerator.current_device_index())
+
+
+def _count(device_type: str) -> int:
+    # CUDA is asked directly here and below: simulated devices displace it as the accelerator.
+    if device_type == "cuda":
+        return torch.cuda.device_count()
+    accelerator = torch.accelerator.current_accelerator()
+    is_known = accelerator is not None and accelerator.type == device_type
+    return torch.accelerator.device_count() if is_known else 0
+
+
+def _choices() -> str:
+    kind = (torch.accelerator.current_accelerator() or HOST).type
+    names = ["cpu", *(f"{kind}:{index}" for index in range(_count(kind)))]
+    return f"Use one of this process's devices: {', '.join(names)}."
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    if device.type == "cpu":
+        return nullcontext()
+    if device.type == "cuda":
+        return torch.cuda.device(device)
+    return torch.accelerator.device_index(device.index)
+
+
+@contextmanager
+def plain_execution(device: torch.device) -> Iterator[None]:
+    """How all work on plans runs: the device current, and none of the caller's modes on."""
+    with (
+        torch_private.outside_transforms(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        made_current(device),
+    ):
+        yield
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
+    if device.type == "cpu":
+        return None
+    if device.type == "cuda":
+        return torch.cuda.current_stream(device)
+    return torch.accelerator.current_stream(device)
+
+
+def handle_of(stream: torch.Stream) -> int:
+    """The number by which the extension knows a stream."""
+    return stream.cuda_stream if isinstance(stream, torch.cuda.Stream) else stream.stream_id
+
+
+def finish_current_stream(device: torch.device) -> None:
+    if (stream := current_stream(device)) is not None:
+        stream.synchronize()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether this thread records a CUDA graph, which any synchronisation would ruin."""
+    if device.type != "cuda":
+        return False
+    for index in {device.index, torch.cuda.current_device()}:
+        # The default stream cannot be captured, and asking would create a context there.
+        if torch_private.stream_getter(device)(index):
+            with torch.cuda.device(index):
+                if torch.cuda.is_current_stream_capturing():
+                    return True
+    return False
+
+
+def empty_torch_cache(device: torch.device) -> None:
+    with made_current(device):
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+        elif device.type != "cpu":
+            torch.accelerator.empty_cache()

@@ -1,0 +1,111 @@
+"""`devres.registry`: inspection and limits across all resources."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+
+from devres.core import devices, disposal, eviction
+from devres.core.cache import Shelf, all_shelves
+from devres.core.resource import DeviceResource
+
+
+@dataclass(frozen=True)
+class Stats:
+    """One resource on one device."""
+
+    resource: DeviceResource | None  # None where only a replica or a lease is left of it
+    name: str
+    device: torch.device
+    plans: int
+    leased: int
+    nbytes: int
+    hits: int
+    builds: int
+    updates: int
+    evictions: int
+    build_seconds: float
+
+
+class Registry:
+    """Knows every resource that has been used, without keeping any alive. Print it for a table."""
+
+    def stats(self) -> list[Stats]:
+        """One record per resource and device. Looking does not change the order of eviction."""
+        return [_stats(shelf) for shelf in all_shelves() if not shelf.closed or shelf.with_plans()]
+
+    def clear(self, device: devices.Where | None = None) -> None:
+        """Release every resource's plans, on one device or on all."""
+        only = None if device is None else devices.resolve(device, "devres.registry.clear")
+        disposal.clear(all_shelves(only))
+
+    def budget(self, device: devices.Where) -> int | None:
+        """The bytes that plans may hold on a device, or None for no limit."""
+        return eviction.budgets.get(devices.resolve(device, "devres.registry.budget"))
+
+    def set_budget(self, device: devices.Where, nbytes: int | None) -> None:
+        """Evict the least recently used idle plans while those on `device` exceed `nbytes`."""
+        device = devices.resolve(device, "devres.registry.set_budget")
+        if nbytes is None:
+            eviction.budgets.pop(device, None)
+            return
+        if isinstance(nbytes, float) and nbytes.is_integer():  # as in 2e9
+            nbytes = int(nbytes)
+        if isinstance(nbytes, bool) or not hasattr(nbytes, "__index__") or nbytes < 0:
+            raise ValueError(
+                f"devres.registry.set_budget: the budget is {nbytes!r}. "
+                "Give a whole number of bytes, 0 or more, or None for no limit."
+            )
+        eviction.budgets[device] = operator.index(nbytes)
+        eviction.enforce_budget(device)
+
+    def __repr__(self) -> str:
+        records = sorted(self.stats(), key=lambda s: (s.name, s.device.type, s.device.index or 0))
+        rows = [_HEADINGS, *map(_row, records)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                cell.ljust(width) if column < 2 else cell.rjust(width)
+                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+            )
+            for row in rows
+        ]
+        budgets = eviction.budgets.copy().items()
+        return "\n".join(lines + [f"budget on {device}: {_size(n)}" for device, n in budgets])
+
+
+_COUNTS = ("hits", "builds", "updates", "evictions")
+_HEADINGS = ("resource", "device", "plans", "leased", "nbytes", *_COUNTS, "build_seconds")
+
+
+def _row(stats: Stats) -> tuple[str, ...]:
+    counts = (getattr(stats, name) for name in _COUNTS)
+    cells = stats.name, stats.device, stats.plans, stats.leased, _size(stats.nbytes), *counts
+    return *map(str, cells), f"{stats.build_seconds:.3f}"
+
+
+def _size(nbytes: int) -> str:
+    for power, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
+        if nbytes >= 2**power:
+            return f"{nbytes / 2**power:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _stats(shelf: Shelf) -> Stats:
+    entries = shelf.with_plans()
+    return Stats(
+        resource=shelf.owner() if shelf.owner else None,
+        name=shelf.name,
+        device=shelf.device,
+        plans=len(entries),
+        leased=sum(entry.leases > 0 for entry in entries),
+        nbytes=sum(entry.nbytes for entry in entries),
+        hits=shelf.hits,
+        builds=shelf.builds,
+        updates=shelf.updates,
+        evictions=shelf.evictions,
+        build_seconds=shelf.build_seconds,
+    )
+
+
+registry = Registry()

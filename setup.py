@@ -1,0 +1,44 @@
+"""Builds the extension against CPython's limited API: one wheel for every Python and torch."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
+
+# Sources that are compiled on the user's machine, against their torch or for their GPU.
+RUN_TIME_SOURCES = {
+    "csrc/simulated": ("devres/testing/simulated_src", ("*.cpp", "*.h")),
+    "csrc/cuda": ("devres/core/cuda_src", ("*.cu", "*.h", "*.ptx")),
+}
+
+
+def files(*patterns: str, under: str = ".") -> list[str]:
+    return sorted(path.as_posix() for pattern in patterns for path in Path(under).glob(pattern))
+
+
+class BuildWithRunTimeSources(build_py):
+    def run(self) -> None:
+        super().run()
+        for source, (package_folder, patterns) in RUN_TIME_SOURCES.items():
+            target = Path(self.build_lib, package_folder)
+            target.mkdir(parents=True, exist_ok=True)
+            for path in files(*patterns, under=source):
+                self.copy_file(path, str(target))
+
+
+native = Extension(
+    "devres._native",
+    sources=files("csrc/*.cpp", "csrc/cuda/*.cpp"),
+    depends=files("csrc/*.h", "csrc/cuda/*.h"),
+    language="c++",
+    py_limited_api=True,
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    # csrc/capi.h gives the reason for -fno-exceptions.
+    extra_compile_args=["-std=c++17", "-fno-exceptions", "-fvisibility=hidden", "-Wall", "-Wextra"],
+)
+
+setup(
+    ext_modules=[native],
+    cmdclass={"build_py": BuildWithRunTimeSources},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
