@@ -63,12 +63,10 @@ def _is_resource(obj: Any) -> bool:
 
 def _own_attributes(module: nn.Module, layouts: Layouts) -> Attributes:
     """A module's attributes, less those that torch or devres put there and looks after."""
-    layout = layouts[type(module)]
-    assert layout is not None
     package = _package(type_before_parametrizations(module))
     if package == "devres" and _is_resource(module):
         return {}
-    attributes = searched_attributes(layout.read(module))
+    attributes = searched_attributes(layouts.of_module(module).read(module))
     for name, value in list(attributes.items()):
         if name in torch_private.CALL_HOOKS:
             attributes[name] = [hook for hook in value.values() if _package(hook) != "torch"]

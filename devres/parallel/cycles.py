@@ -12,11 +12,15 @@ import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from devres.parallel.layouts import Layout
+
+Member = tuple[Any, Layout, Iterable[Any]]
+"""An object, its layout and the names of the attributes through which it may loop."""
 
 _CONTAINERS = frozenset({dict, list, tuple})
 
@@ -24,27 +28,33 @@ _CONTAINERS = frozenset({dict, list, tuple})
 _ATTEMPTS = 10
 
 
-def has_cycle(edges: list[tuple[int, int]]) -> bool:
-    """Peels off whatever has no holder left; only a cycle resists."""
+def on_cycles(edges: list[tuple[int, int]]) -> set[int]:
+    """The vertices on a cycle or between two. Once those are cut, the rest is freed unaided."""
+    downstream = _below_cycles(edges)
+    return _below_cycles([(target, holder) for holder, target in edges if holder in downstream])
+
+
+def _below_cycles(edges: list[tuple[int, int]]) -> set[int]:
+    """What remains after peeling off every vertex that has no holder left, less the leaves."""
     targets = defaultdict(list)
     for holder, target in edges:
         targets[holder].append(target)
-    holders = Counter(target for _, target in edges)
+    holders = Counter(map(itemgetter(1), edges))
     free = [key for key in targets if key not in holders]
     for key in free:
         for target in targets.pop(key, ()):
             holders[target] -= 1
             if not holders[target]:
                 free.append(target)
-    return bool(targets)
+    return set(targets)
 
 
 class Tangle:
-    """The modules and copies that make up one replica."""
+    """Those modules and copies of one replica that refer to each other in circles."""
 
-    def __init__(self, members: Iterable[tuple[Any, Layout, Iterable[Any]]]) -> None:
-        """Each member is an object, its layout and the attributes through which it may loop."""
-        self._objects, self._layouts, self._names = map(list, zip(*members, strict=True))
+    def __init__(self, members: Iterable[Member]) -> None:
+        objects, self._layouts, names = zip(*members, strict=True)
+        self._objects, self._names = list(objects), list(map(tuple, names))
         self.attempts = 0
 
     def is_unreachable(self) -> bool:

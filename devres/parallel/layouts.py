@@ -124,6 +124,11 @@ class Layouts(dict[type, Layout | None]):
         layout = self[cls] = None if skipped else Layout(cls)
         return layout
 
+    def of_module(self, module: nn.Module) -> Layout:
+        layout = self[type(module)]
+        assert layout is not None
+        return layout
+
     def worth_searching(self, parts: Parts) -> Parts:
         """`parts`, less most of those that are plain data, without a Python step for each.
 

@@ -50,9 +50,7 @@ class References:
         """The nodes, roots included, from which an owned object can be reached."""
         self._layouts = layouts
         for path, module, attributes in roots:
-            layout = layouts[type(module)]
-            assert layout is not None
-            self.nodes[id(module)] = Node(module, layout, (), attributes)
+            self.nodes[id(module)] = Node(module, layouts.of_module(module), (), attributes)
             self.root_paths[id(module)] = path
         self._search(owned, ignored)
         self._mark_holders()

@@ -88,11 +88,14 @@ def ask_for_replica(module: nn.Module) -> nn.Module:
     return replica
 
 
-def blank_replica(cls: type[nn.Module], attributes: dict[str, Any]) -> nn.Module:
+def blank_replicas(module: nn.Module, count: int) -> list[nn.Module]:
     """What `Module._replicate_for_data_parallel` makes, without its four `__setattr__` calls."""
-    replica = object.__new__(cls)
-    object.__setattr__(replica, "__dict__", attributes.copy())
-    return replica
+    cls, attributes, replicas = _replica_class(module), vars(module), []
+    for _ in range(count):
+        replica = object.__new__(cls)
+        object.__setattr__(replica, "__dict__", attributes.copy())
+        replicas.append(replica)
+    return replicas
 
 
 def register(
@@ -100,17 +103,51 @@ def register(
     children: dict[str, Any],
     parameters: dict[str, Any],
     buffers: dict[str, Any],
+    mirror: bool,
 ) -> None:
     """Give a replica its children and tensors.
 
-    torch turns a replica's parameters into plain attributes. Here they stay registered, as under
-    `torch.func.functional_call`, so that `self.parameters()` in forward is not silently empty.
+    torch turns a replica's parameters into plain attributes. Here they stay registered, so that
+    `self.parameters()` in forward is not silently empty. With `mirror` they are plain attributes
+    as well, since `Module.__getattr__` takes a quarter of a small layer's time.
     """
     attributes = replica.__dict__
+    if mirror and parameters:
+        attributes.update(parameters)
+        parameters = _MirroredParameters(parameters)
+        parameters.replica = weakref.ref(replica)
     attributes["_modules"] = children
     attributes["_parameters"] = attributes["_former_parameters"] = parameters
     attributes["_buffers"] = buffers
     attributes["_is_replica"] = True
+
+
+def _ending_mirror(method: Any) -> Any:
+    def edit(self: "_MirroredParameters", *args: Any, **kwargs: Any) -> Any:
+        if (replica := self.replica()) is not None:
+            for name in self:
+                vars(replica).pop(name, None)
+        return method(self, *args, **kwargs)
+
+    return edit
+
+
+class _MirroredParameters(dict[str, Any]):
+    """Any edit, as by `torch.func.functional_call`, removes the attributes that would hide it."""
+
+    __slots__ = ("replica",)
+    replica: weakref.ref[nn.Module]
+
+    __setitem__ = _ending_mirror(dict.__setitem__)
+    __delitem__ = _ending_mirror(dict.__delitem__)
+    __ior__ = _ending_mirror(dict.__ior__)
+    clear = _ending_mirror(dict.clear)
+    pop = _ending_mirror(dict.pop)
+    popitem = _ending_mirror(dict.popitem)
+    update = _ending_mirror(dict.update)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 def register_in_script(replica: nn.Module, *entries: dict[str, Any]) -> None:
@@ -140,7 +177,7 @@ def owners_of_script_method(method: Any, candidates: Iterable[Any]) -> list[Any]
 _replica_classes: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
 
 
-def replica_class(module: nn.Module) -> type[nn.Module]:
+def _replica_class(module: nn.Module) -> type[nn.Module]:
     """The module's class, unless that is tied to this one instance.
 
     Under `parametrize.cached()`, the class of a parametrized module files each value under the
