@@ -1,4 +1,4 @@
-"""Becomes ``torch.sim``: what torch and frameworks expect of a module like ``torch.cuda``."""
+"""Becomes `torch.sim`: what torch and frameworks expect of a module like `torch.cuda`."""
 
 import contextlib
 from typing import Any

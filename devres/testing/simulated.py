@@ -1,4 +1,4 @@
-"""Simulated devices: ``sim:0``, ``sim:1``, ... on any machine."""
+"""Simulated devices: `sim:0`, `sim:1`, ... on any machine."""
 
 import atexit
 import numbers
@@ -14,10 +14,10 @@ _lock = threading.Lock()
 
 
 def simulate(n: int) -> list[torch.device]:
-    """Give this process ``n`` distinct devices on host memory, and return them.
+    """Give this process `n` distinct devices on host memory, and return them.
 
     They become torch's accelerator for the rest of the process, in place of any GPU. Call this
-    before the first ``backward()``. A later call returns the first ``n`` devices and removes none.
+    before the first `backward()`. A later call returns the first `n` devices and removes none.
     """
     if isinstance(n, bool) or not isinstance(n, numbers.Integral):
         raise TypeError(f"simulate needs a whole number of devices, as in simulate(2), not {n!r}.")
@@ -35,9 +35,9 @@ def simulate(n: int) -> list[torch.device]:
 
 
 def set_capacity(device: torch.device | str | int, nbytes: int | None) -> None:
-    """Make allocations raise ``torch.OutOfMemoryError`` once ``device`` would hold over ``nbytes``.
+    """Make allocations raise `torch.OutOfMemoryError` once `device` would hold over `nbytes`.
 
-    Tensors already there count towards the limit and stay valid. ``None`` lifts it.
+    Tensors already there count towards the limit and stay valid. `None` lifts it.
     """
     if device_module.count == 0:
         raise RuntimeError("There are no simulated devices yet: call simulate(n) first.")

@@ -1,0 +1,80 @@
+"""Runs two calls in two threads that take turns, step by step, so that a race always happens."""
+
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+# A thread that misses its turn for this long is taken to be waiting for a lock of the other's.
+_PATIENCE_SECONDS = 1.0
+_MAX_MISSED_TURNS = 2
+_MAX_STEPS = 20_000
+
+
+class Turns:
+    """Two threads, 0 and 1, hand over after every line of Python and every call into C."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._turn = 0
+        self._away: set[int] = set()
+        self._steps = self._missed = 0
+
+    def run(self, me: int, call: Callable[[], Result]) -> Result:
+        def on_event(frame: Any, event: str, value: Any) -> Any:
+            if event in ("line", "c_return"):
+                self._hand_over(me)
+            return on_event
+
+        tracer, profiler = sys.gettrace(), sys.getprofile()
+        self._hand_over(me)
+        sys.settrace(on_event)
+        sys.setprofile(on_event)
+        try:
+            return call()
+        finally:
+            sys.setprofile(profiler)
+            sys.settrace(tracer)
+            with self._changed:
+                self._away.add(me)
+                self._turn = 1 - me
+                self._changed.notify()
+
+    def _hand_over(self, me: int) -> None:
+        with self._changed:
+            self._away.discard(me)
+            self._turn = other = 1 - me
+            self._steps += 1
+            self._changed.notify()
+            if other in self._away or self._steps > _MAX_STEPS or self._missed >= _MAX_MISSED_TURNS:
+                return
+            if not self._changed.wait_for(lambda: self._turn == me, _PATIENCE_SECONDS):
+                self._away.add(other)
+                self._missed += 1
+
+
+def in_threads(count: int, work: Callable[[int], Result]) -> list[Result]:
+    """`work(0)` to `work(count - 1)`, each in a new thread, started together."""
+    start = threading.Barrier(count)
+
+    def run(index: int) -> Result:
+        start.wait()
+        return work(index)
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(run, range(count)))
+
+
+def untraced(call: Callable[..., Result], *args: Any) -> Result:
+    """Make a call as one step, without handing over."""
+    tracer, profiler = sys.gettrace(), sys.getprofile()
+    sys.setprofile(None)
+    sys.settrace(None)
+    try:
+        return call(*args)
+    finally:
+        sys.settrace(tracer)
+        sys.setprofile(profiler)
