@@ -1,0 +1,167 @@
+"""Reads a pool's input, and hands its results out in order."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sized
+from typing import Any, Protocol
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
+
+READ_AHEAD = 4
+"""Batches per device that may have been read, but not yet delivered."""
+
+
+class Pending(Protocol):
+    """A batch that is being computed, here or on another rank."""
+
+    def is_finished(self) -> bool: ...
+
+    def result(self) -> Any: ...
+
+
+def in_order(submissions: Iterator[Pending], window: int) -> Generator[Any, None, None]:
+    """Yield the results of `submissions`, of which at most `window` are outstanding.
+
+    The input is read on the caller's thread. A reader thread could not be stopped inside a slow
+    `next`, and would break iterables that belong to one thread, such as a database cursor.
+    """
+    pending: collections.deque[Pending] = collections.deque()
+    input_error: list[Exception] = []
+    exhausted = False
+    while True:
+        # One batch replaces the one delivered. More are read only while there is nothing to
+        # deliver, so a slow input does not hold back the first result for a whole window.
+        while not exhausted and len(pending) < window:
+            try:
+                pending.append(next(submissions))
+            except StopIteration:
+                exhausted = True
+            except Exception as error:
+                exhausted = True
+                input_error.append(error)
+            if pending and pending[0].is_finished():
+                break
+        if not pending:
+            break
+        yield pending.popleft().result()
+    if input_error:
+        raise input_error.pop()
+
+
+def require_batches(batches: Any) -> None:
+    if not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
+        raise TypeError(
+            f"Pool.map takes an iterable of batches, such as a list, a generator, a Dataset or a "
+            f"DataLoader, not {type(batches).__name__}. For a single batch, write map([batch])."
+        )
+
+
+def count_batches(batches: Any) -> int | None:
+    """How many batches there are, if the input knows."""
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def read_all(batches: Any) -> Generator[Any, None, None]:
+    """Every batch. A map-style Dataset ends at its length, whether or not it raises IndexError."""
+    if not hasattr(batches, "__iter__") and isinstance(batches, Sized):
+        yield from read_share(batches, range(len(batches)), None)
+    else:
+        # Not `yield from`, which would close the caller's own generator when a map stops early.
+        for batch in batches:  # noqa: UP028
+            yield batch
+
+
+def is_divisible(batches: Any) -> bool:
+    """Whether a rank can load some of the batches without loading the others."""
+    if isinstance(batches, DataLoader):
+        # A subclass may do anything on top of the loading, so it is not taken apart.
+        return (
+            type(batches) is DataLoader
+            and not isinstance(batches.dataset, IterableDataset)
+            and count_batches(batches) is not None
+        )
+    return (
+        hasattr(batches, "__getitem__")
+        and not hasattr(batches, "keys")
+        and not isinstance(batches, IterableDataset)
+        and count_batches(batches) is not None
+    )
+
+
+def draw_keys(batches: Any) -> list[Any] | None:
+    """The order of a shuffling DataLoader, which each rank would otherwise draw differently."""
+    if not isinstance(batches, DataLoader):
+        return None
+    sampler = _key_sampler(batches)
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    if type(inner) is SequentialSampler:
+        return None
+    # Through a loader, which draws a seed first: the order is then that of a plain launch.
+    keys = DataLoader(
+        _Keys(), batch_sampler=sampler, collate_fn=lambda key: key, generator=batches.generator
+    )
+    return list(keys)
+
+
+def refuse_divided(batches: Any) -> None:
+    """Rank 0 decides which batches there are, so its share would pass for the whole data set."""
+    if isinstance(batches, DataLoader):
+        for sampler in (batches.sampler, getattr(batches.batch_sampler, "sampler", None)):
+            if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+                raise ValueError(
+                    "This DataLoader has a DistributedSampler, but a distributed Pool divides the "
+                    "batches itself, so most of the data would be left out. Remove the sampler."
+                )
+
+
+def read_share(
+    batches: Any, indices: Iterable[int], keys: list[Any] | None
+) -> Generator[Any, None, None]:
+    """The batches of a divisible input at `indices`, which ascend; `keys` is from `draw_keys`."""
+    if not isinstance(batches, DataLoader):
+        for index in indices:
+            yield batches[index]
+        return
+    share = _pick(_key_sampler(batches) if keys is None else keys, indices)
+    order: dict[str, Any] = {"batch_sampler": share}
+    if batches.batch_sampler is None:
+        order = {"sampler": share, "batch_size": None}
+    yield from DataLoader(
+        batches.dataset,
+        num_workers=batches.num_workers,
+        collate_fn=batches.collate_fn,
+        timeout=batches.timeout,
+        worker_init_fn=batches.worker_init_fn,
+        multiprocessing_context=batches.multiprocessing_context,
+        generator=batches.generator,
+        prefetch_factor=batches.prefetch_factor,
+        **order,
+    )
+
+
+class _Keys(Dataset[Any]):
+    def __getitems__(self, keys: Any) -> Any:
+        return keys
+
+
+def _key_sampler(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _pick(items: Iterable[Any], indices: Iterable[int]) -> Iterator[Any]:
+    remaining, position = iter(items), 0
+    for index in indices:
+        yield from itertools.islice(remaining, index - position, index - position + 1)
+        position = index + 1

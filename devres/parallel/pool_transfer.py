@@ -1,0 +1,175 @@
+"""Takes nested tensors to a device and back, without holding up the work queued there.
+
+A value travels as a `Parcel`: private copies of its tensors, and the events after which those hold
+their values. The first copy is taken at once, because the sender may reuse its memory: a generator
+that refills one buffer is several batches ahead of the device, and a module that returns its own
+workspace is several batches ahead of the reader.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+Rebuild = Callable[[Sequence[torch.Tensor]], Any]
+
+_SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+
+
+def has_streams(device: torch.device) -> bool:
+    """Whether work on `device` can be ordered by streams and events. MPS has a single queue."""
+    return device.type not in ("cpu", "mps", "meta")
+
+
+@dataclasses.dataclass(slots=True)
+class Parcel:
+    """A nested value on its way from one thread, stream or device to another."""
+
+    rebuild: Rebuild
+    tensors: list[torch.Tensor]
+    events: list[torch.Event]
+
+    @classmethod
+    def pack(cls, value: Any, *, pin: bool = False) -> Parcel:
+        """Snapshot `value` on the current streams; with `pin`, host tensors in pinned memory."""
+        found: dict[int, tuple[int, torch.Tensor]] = {}
+        rebuild = _flatten(value, found)
+        tensors = [_snapshot(tensor.detach(), pin) for _, tensor in found.values()]
+        sources = {tensor.device for tensor in tensors}
+        events = [
+            torch.accelerator.current_stream(d).record_event() for d in sources if has_streams(d)
+        ]
+        return cls(rebuild, tensors, events)
+
+    def unpack(self, device: torch.device) -> Any:
+        """The value, whose tensors have all been sent to `device`, ready for its current stream."""
+        if not self.events:
+            return self.rebuild(self.tensors)
+        if not has_streams(device):
+            self.synchronize()
+            # Asynchronous downloads land in pinned memory, which is too scarce to hand out.
+            return self.rebuild(
+                [t.clone() if _is_plain(t) and t.is_pinned() else t for t in self.tensors]
+            )
+        stream = torch.accelerator.current_stream(device)
+        for event in self.events:
+            stream.wait_event(event)
+        for tensor in filter(_is_plain, self.tensors):
+            tensor.record_stream(stream)
+        return self.rebuild(self.tensors)
+
+    def synchronize(self) -> None:
+        for event in self.events:
+            event.synchronize()
+
+
+class Courier:
+    """Copies parcels between devices on side streams of its own. It belongs to one thread."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, torch.Stream] = {}
+
+    def send(self, parcel: Parcel, target: torch.device) -> Parcel:
+        """Start copying to `target`. The given parcel stays valid, and can be sent elsewhere."""
+        tensors, events = list(parcel.tensors), list(parcel.events)
+        for source in {tensor.device for tensor in tensors} - {target}:
+            # A copy between two GPUs involves the current stream of both, so both are replaced.
+            sides = {d: self._stream(d) for d in (source, target) if has_streams(d)}
+            if source in sides:
+                for event in parcel.events:
+                    sides[source].wait_event(event)
+            with contextlib.ExitStack() as stack:
+                for stream in sides.values():
+                    stack.enter_context(stream)
+                for index, tensor in enumerate(tensors):
+                    if tensor.device == source:
+                        tensors[index] = _copy(tensor, target, sides)
+            events += [stream.record_event() for stream in sides.values()]
+        return Parcel(parcel.rebuild, tensors, events)
+
+    def _stream(self, device: torch.device) -> torch.Stream:
+        if device not in self._streams:
+            self._streams[device] = torch.Stream(device)
+        return self._streams[device]
+
+
+def _copy(
+    tensor: torch.Tensor, target: torch.device, sides: dict[torch.device, torch.Stream]
+) -> torch.Tensor:
+    if not (sides and _is_plain(tensor)):
+        moved = tensor.to(target)
+        for device in sides:  # The allocator cannot be told which streams use this tensor.
+            torch.accelerator.synchronize(device)
+        return moved
+    if tensor.device in sides:
+        tensor.record_stream(sides[tensor.device])
+    return tensor.to(target, non_blocking=True)
+
+
+def _snapshot(tensor: torch.Tensor, pin: bool) -> torch.Tensor:
+    if pin and tensor.is_cpu and _is_plain(tensor):
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.clone()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it can be pinned and recorded on a stream, as sparse and nested tensors cannot."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _flatten(value: Any, found: dict[int, tuple[int, torch.Tensor]]) -> Rebuild:
+    """Collect the tensors in `value`; return a function that makes a copy of it around others."""
+    if isinstance(value, torch.Tensor):
+        position, _ = found.setdefault(id(value), (len(found), value))
+        return lambda tensors: tensors[position]
+    if isinstance(value, np.ndarray):
+        array = value.copy(order="K")
+        return lambda tensors: array
+    kind = type(value)
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the host.
+        sizes = value.batch_sizes.clone()
+        data = _flatten(value.data, found)
+        indices = _flatten((value.sorted_indices, value.unsorted_indices), found)
+        return lambda tensors: PackedSequence(data(tensors), sizes, *indices(tensors))
+    if isinstance(value, (tuple, list)):
+        if kind in (tuple, list) and _SCALARS.issuperset(map(type, value)):
+            scalars = kind(value)
+            return lambda tensors: scalars
+        items = [_flatten(item, found) for item in value]
+        if isinstance(value, list):
+            return _refill(copy.copy(value), kind.__setitem__, dict(enumerate(items)))
+        make = getattr(kind, "_make", kind)
+        return lambda tensors: make([item(tensors) for item in items])
+    if isinstance(value, Mapping):
+        entries = {key: _flatten(item, found) for key, item in value.items()}
+        shell = copy.copy(value) if isinstance(value, (dict, UserDict)) else {}
+        return _refill(shell, type(shell).__setitem__, entries)
+    if isinstance(value, SimpleNamespace):
+        names = list(vars(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module)):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    else:
+        return lambda tensors: value
+    fields = {name: _flatten(getattr(value, name), found) for name in names}
+    return _refill(copy.copy(value), object.__setattr__, fields)
+
+
+def _refill(shell: Any, put: Callable[[Any, Any, Any], None], parts: dict[Any, Rebuild]) -> Rebuild:
+    for key in parts:  # Let go of the original tensors, which may fill a device.
+        put(shell, key, None)
+
+    def rebuild(tensors: Sequence[torch.Tensor]) -> Any:
+        for key, part in parts.items():
+            put(shell, key, part(tensors))
+        return shell
+
+    return rebuild

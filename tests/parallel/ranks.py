@@ -1,0 +1,148 @@
+"""Runs tests on ranks that are started once per test file, since starting them takes seconds.
+
+    ranks = Ranks(2)
+    launch = ranks.fixture()
+
+    @ranks.test
+    def test_something(rank): ...
+
+The function runs in every rank, with the environment that torchrun would set, on loopback.
+"""
+
+import contextlib
+import importlib
+import multiprocessing.connection
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+
+import pytest
+import torch.distributed as dist
+
+from tests.support import ROOT
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+LOOPBACK["TP_SOCKET_IFNAME"] = LOOPBACK["GLOO_SOCKET_IFNAME"]
+TIMEOUT = 200
+
+
+class Ranks:
+    def __init__(self, count, *, simulated=0, quiet=True):
+        """With `quiet`, anything that a rank writes to stderr is a failure."""
+        self._count, self._simulated, self._quiet = count, simulated, quiet
+        self._ranks = []
+
+    def fixture(self):
+        @pytest.fixture(scope="module", autouse=True)
+        def end_ranks():
+            yield
+            self.end()
+
+        return end_ranks
+
+    def test(self, function):
+        def test():
+            self.run(function)
+
+        test.on_rank = function
+        return test
+
+    def run(self, function, *args, dying=None):
+        """Call `function(rank, *args)` everywhere. The rank `dying` is not expected to return."""
+        if not self._ranks:
+            self._start()
+        module = os.path.relpath(function.__code__.co_filename, ROOT)[:-3].replace(os.sep, ".")
+        waiting = {pipe: rank for rank, (_, pipe, _) in enumerate(self._ranks) if rank != dying}
+        for _, pipe, _ in self._ranks:
+            pipe.send((module, function.__name__, args))
+        failures, deadline = [], time.monotonic() + TIMEOUT
+        while waiting and (
+            ready := multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))
+        ):
+            rank = waiting.pop(ready[0])
+            try:
+                failure = ready[0].recv()
+            except EOFError:
+                failure = "it died"
+            if failure:
+                failures.append(f"rank {rank}: {failure}")
+                deadline = min(deadline, time.monotonic() + 3)  # The others may be waiting for it.
+        failures += [f"rank {rank} did not finish" for rank in waiting.values()]
+        if failures:
+            errors = [text for _, text in self._stop(patience=0)]
+            pytest.fail("\n".join(failures + errors), pytrace=False)
+        if dying is not None:
+            self.end(dying)
+
+    def end(self, dying=None):
+        for rank, (code, stderr) in enumerate(self._stop(patience=TIMEOUT)):
+            assert code == 0 or rank == dying, f"rank {rank} exited with {code}:\n{stderr}"
+            assert not (self._quiet and stderr), f"rank {rank} wrote:\n{stderr}"
+
+    def _start(self):
+        # The store lives here, as in torchrun's agent, but listens on loopback alone.
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
+        )
+        for rank in range(self._count):
+            variables = {
+                **dict.fromkeys(["RANK", "LOCAL_RANK"], rank),
+                **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], self._count),
+                **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GROUP_RANK": 0},
+                **{"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": "test"},
+                **{"TORCHELASTIC_RESTART_COUNT": 0, "OMP_NUM_THREADS": 1, **LOOPBACK},
+            }
+            ours, theirs = multiprocessing.Pipe()
+            stderr = tempfile.TemporaryFile("w+")  # noqa: SIM115
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno()), str(self._simulated)],
+                env={**os.environ, **{name: str(value) for name, value in variables.items()}},
+                cwd=ROOT,
+                stderr=stderr,
+                pass_fds=[theirs.fileno()],
+            )
+            theirs.close()
+            self._ranks.append((process, ours, stderr))
+
+    def _stop(self, patience):
+        ranks, self._ranks = self._ranks, []
+        for _, pipe, _ in ranks:
+            pipe.close()
+        outcomes = []
+        for process, _, stderr in ranks:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
+            process.kill()
+            with stderr:
+                stderr.seek(0)
+                outcomes.append((process.wait(), stderr.read()))
+        self._store = None
+        return outcomes
+
+
+def serve(descriptor, simulated):
+    if simulated:
+        importlib.import_module("devres.testing").simulate(simulated)
+    pipe = multiprocessing.connection.Connection(descriptor)
+    while True:
+        try:
+            module, name, args = pipe.recv()
+        except EOFError:
+            return
+        try:
+            function = getattr(importlib.import_module(module), name)
+            getattr(function, "on_rank", function)(int(os.environ["RANK"]), *args)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        else:
+            pipe.send(None)
+
+
+if __name__ == "__main__":
+    serve(*map(int, sys.argv[1:]))

@@ -1,0 +1,389 @@
+"""`Pool(distributed=True)` and `check(distributed=True)`, on three ranks."""
+
+import functools
+import itertools
+import os
+import signal
+import threading
+import time
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import devres
+from tests.parallel.pool_modules import Calls, Planned, ScalePlan, numbered
+from tests.parallel.ranks import Ranks
+
+ranks = Ranks(3, simulated=2)
+end_ranks = ranks.fixture()
+
+
+def pool_of(function, devices=None, **options):
+    return devres.Pool(Calls(function), devices, distributed=True, **options)
+
+
+def on_rank_0(rank, values):
+    return list(values) if rank == 0 else []
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def silence_limit(seconds):
+    return mock.patch.dict(os.environ, DEVRES_POOL_TIMEOUT=str(seconds))
+
+
+class Recorded(Dataset):
+    def __init__(self, length, broken=None):
+        self.length, self.broken, self.loaded = length, broken, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if index == self.broken:
+            raise OSError(f"bad file {index}")
+        self.loaded.append(index)
+        return torch.tensor(index)
+
+
+@ranks.test
+def test_each_rank_computes_its_share_on_its_local_device(rank):
+    with pool_of(lambda x: (int(x), rank, str(x.device))) as pool:
+        assert dist.is_initialized()
+        for length in (20, 2, 0):
+            data = Recorded(length)
+            expected = [(i, i % 3, f"sim:{i % 3 % 2}") for i in range(length)]
+            assert list(pool.map(data)) == on_rank_0(rank, expected)
+            assert data.loaded == list(range(rank, length, 3))
+
+
+@ranks.test
+def test_shares_follow_the_number_of_devices(rank):
+    devices = [["cpu"], ["sim:0", "sim:1", "cpu"], ["sim:1", "sim:1"]][rank]
+    with pool_of(lambda x: (x, rank), devices, output_device="sim:1") as pool:
+        results = list(pool.map(numbered(60)))
+    assert [int(x) for x, _ in results] == on_rank_0(rank, range(60))
+    if rank == 0:
+        assert {str(x.device) for x, _ in results} == {"sim:1"}
+        assert np.bincount([owner for _, owner in results]).tolist() == [10, 30, 20]
+
+
+@ranks.test
+def test_every_map_starts_from_the_state_of_rank_0(rank):
+    module = nn.Sequential(Planned(torch.full((2,), rank + 2.0)), nn.BatchNorm1d(2, eps=1e-12))
+    module[1].register_buffer("running_var", torch.full((2,), 4.0 + rank), persistent=False)
+    module[0](torch.ones(2, device=f"sim:{rank % 2}"))  # A warm plan for this rank's own values.
+    module.train(rank != 0)
+    with devres.Pool(module, distributed=True) as pool:
+        for factor in (2.0, 7.0):
+            if rank == 0:
+                module[0].factors.data.fill_(factor)
+            expected = on_rank_0(rank, torch.full((9, 4, 2), factor / 2))
+            torch.testing.assert_close(list(pool.map(torch.ones(9, 4, 2))), expected)
+    if rank:
+        assert module.training and module[0].factors.tolist() == [rank + 2.0] * 2
+
+
+@ranks.test
+def test_results_of_every_kind_cross_unchanged(rank):
+    torch.manual_seed(0)
+    z = torch.randn(4, 6, dtype=torch.complex64)
+    values = [z.conj(), z.T[1::2], z.real[:1, :1], z.imag.bfloat16(), z.real > 0, torch.empty(0, 3)]
+    values += [torch.eye(2).to_sparse(), torch.randn(3_000_000), np.arange(3), {"a": (1, z[0, 0])}]
+    with pool_of(lambda value: value, ["cpu"]) as pool:
+        for batches in ([(values,)] * 3, iter([(values,)] * 3)):
+            results = list(pool.map(batches))
+            torch.testing.assert_close(results, on_rank_0(rank, [values] * 3), rtol=0, atol=0)
+
+
+@ranks.test
+def test_a_data_loader_is_divided_without_loading_twice(rank):
+    with pool_of(lambda x: x) as pool:
+        for options in (
+            {"batch_size": 4},
+            {"batch_size": None},
+            {"batch_size": 3, "drop_last": True},
+        ):
+            data = Recorded(22)
+            results = list(pool.map(DataLoader(data, **options)))
+            expected = list(DataLoader(Recorded(22), **options))
+            torch.testing.assert_close(results, on_rank_0(rank, expected))
+            assert data.loaded == [i for x in expected[rank::3] for i in x.reshape(-1).tolist()]
+
+
+@ranks.test
+def test_a_shuffling_loader_follows_the_order_of_rank_0(rank):
+    def loader(seed, **options):
+        generator = torch.Generator().manual_seed(seed)
+        return DataLoader(Recorded(30), 4, shuffle=True, generator=generator, **options)
+
+    with pool_of(lambda x: x) as pool, warnings.catch_warnings(action="ignore"):
+        results = list(pool.map(loader(rank, num_workers=1)))
+    torch.testing.assert_close(results, on_rank_0(rank, loader(0)))
+
+
+@ranks.test
+def test_a_stream_is_read_on_rank_0_alone_and_not_far_ahead(rank):
+    read = []
+
+    def endless():
+        for index in itertools.count():
+            read.append(index)
+            yield torch.tensor(index)
+
+    with pool_of(lambda x: (int(x), rank)) as pool:
+        for index, result in enumerate(pool.map(endless())):
+            assert result == (index, index % 3)
+            assert len(read) <= index + 12
+            if index == 50:
+                break
+        assert len(read) > 50 if rank == 0 else read == []
+        assert list(pool.map([7])) == on_rank_0(rank, [(7, 0)])
+
+
+class Fussy(Exception):
+    """Pickle cannot rebuild this, because its arguments are not those of its constructor."""
+
+    def __init__(self, index, reason):
+        super().__init__(f"{reason} at {index}")
+        self.index = index
+
+
+@ranks.test
+def test_a_failing_batch_is_raised_on_every_rank_after_the_earlier_results(rank):
+    def fail(x, failing):
+        if x >= failing:
+            raise Fussy(int(x), "diverged")
+        return x
+
+    with pool_of(fail) as pool:
+        for failing in (0, 9, 10, 11):
+            seen, owner = [], failing % 3
+            with pytest.raises(Fussy, match=f"^diverged at {failing}\n") as caught:
+                seen.extend(map(int, pool.map([(x, failing) for x in numbered(50)])))
+            assert seen == on_rank_0(rank, range(failing))
+            assert caught.value.index == failing
+            note, *others = caught.value.__notes__
+            assert note == f"Raised by batch {failing} on sim:{owner % 2} of rank {owner}."
+            assert rank == owner == 0 or "raise Fussy" in others[0]
+        assert len(list(pool.map([(0, 1)] * 6))) == (6 if rank == 0 else 0)
+
+
+@ranks.test
+def test_what_cannot_be_loaded_or_pickled_is_raised_on_every_rank(rank):
+    def awkward(x):
+        if x == "error":
+            raise ValueError(threading.Lock())
+        return threading.Lock() if x == "result" else x
+
+    def broken():
+        yield from range(4)
+        raise OSError("bad stream")
+
+    cases = [
+        (Recorded(9, broken=4), OSError, "bad file 4\n.*loading batch 4 on rank 1"),
+        (broken(), OSError, "bad stream"),
+        ([0, 1, 2, 3, "error"], RuntimeError, "ValueError: <unlocked.*\n.*batch 4"),
+        ([0, 1, 2, 3, "result"], TypeError, "sending the result of batch 4"),
+        (iter([0, 1, 2, 3, threading.Lock()]), TypeError, "sending batch 4 to rank 1"),
+    ]
+    with pool_of(awkward) as pool:
+        for batches, error, words in cases:
+            seen = []
+            with pytest.raises(error, match=words):
+                seen.extend(map(int, pool.map(batches)))
+            assert seen == on_rank_0(rank, range(4))
+
+
+@ranks.test
+def test_ranks_that_disagree_are_told_so(rank):
+    with pytest.raises(ValueError, match="list of devices is empty"):
+        pool_of(abs, [] if rank == 2 else None)
+    with pool_of(abs) as pool:
+        with pytest.raises(ValueError, match="Rank 0 has 1 batches, but rank 2 has 5"):
+            list(pool.map(range(5 if rank == 2 else 1)))
+        with pytest.raises(ValueError, match="DistributedSampler"):
+            list(pool.map(DataLoader(range(9), sampler=DistributedSampler(range(9)))))
+        with pytest.raises(TypeError, match="iterable of batches"):
+            list(pool.map(None if rank == 1 else [1]))
+        if rank == 1:
+            pool.map([1])
+        else:
+            with pytest.raises(RuntimeError, match="Rank 1 dropped the iterator"):
+                list(pool.map([1]))
+        assert list(pool.map([-1, -2, -3])) == on_rank_0(rank, [1, 2, 3])
+    with (
+        devres.Pool(nn.Linear(1, 1 + (rank == 1), bias=False), distributed=True) as pool,
+        pytest.raises(
+            ValueError, match=r"'weight' is .*\(1, 1\) on rank 0 but .*\(2, 1\) on rank 1"
+        ),
+    ):
+        list(pool.map([]))
+
+
+@ranks.test
+def test_an_iterator_that_is_kept_open_does_not_hold_the_other_ranks(rank):
+    with pool_of(abs) as pool:
+        complete = pool.map(range(5))
+        assert list(itertools.islice(complete, 5)) == on_rank_0(rank, range(5))
+        dist.barrier()
+        partial = pool.map(range(100))
+        next(partial, None)
+        assert list(pool.map([-1, -2])) == on_rank_0(rank, [1, 2])
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="later call of map"):
+                next(partial)
+
+
+@ranks.test
+def test_ctrl_c_on_one_rank_stops_all(rank):
+    def interrupt(index):
+        if index == 4:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return index
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pool_of(interrupt) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            list(pool.map(itertools.count()))
+        assert list(pool.map(range(3))) == on_rank_0(rank, range(3))
+
+
+@ranks.test
+def test_a_rank_that_closes_early_fails_the_others(rank):
+    with pool_of(abs) as pool:
+        if rank != 2:
+            with pytest.raises(RuntimeError, match="rank 2 closed its pool"):
+                list(pool.map(range(9)))
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("devres")]
+
+
+@ranks.test
+def test_pools_leave_no_sockets_behind(rank):
+    def open_files():
+        for _ in range(2):
+            with pool_of(abs) as pool:
+                list(pool.map(range(3)))
+        return len(os.listdir("/dev/fd"))
+
+    assert open_files() >= open_files()
+
+
+class Filter(devres.DeviceResource):
+    def __init__(self, **attributes):
+        super().__init__()
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def build(self, device):
+        return ScalePlan(torch.ones(()), device)
+
+
+@ranks.test
+def test_check_names_resources_whose_plain_attributes_differ(rank):
+    def scaled(factor):
+        return lambda device: factor
+
+    alike = Filter(
+        eps=float("nan"),
+        names={"a", "b", "c", "d"},
+        table=torch.arange(4.0, device=f"sim:{rank % 2}"),
+        home=torch.device("sim", rank % 2),
+        lock=threading.Lock(),
+        callback=scaled(1),
+        weight=nn.Parameter(torch.tensor(float(rank))),
+    )
+    alike.register_buffer("points", torch.tensor(rank))
+    alike.max_plans = rank + 1
+    different = {
+        "number": Filter(eps=1e-6 if rank == 1 else 1e-4),
+        "tensor": Filter(points=torch.arange(2000.0).index_fill(0, torch.tensor(999), rank)),
+        "nested": Filter(options={"kernel": [np.full(3, rank)]}),
+        "child": Filter(inner=nn.Softmax(dim=rank)),
+        "closure": devres.resource(scaled(rank)),
+        "partial": devres.resource(functools.partial(ScalePlan, torch.tensor(rank))),
+        "extra": Filter(**{"only": 1} if rank == 0 else {}),
+    }
+    model = nn.ModuleDict({"alike": alike, "deep": nn.ModuleDict(different)})
+    model.rank = rank
+    local = devres.check(model)
+    findings = {f.path: f for f in devres.check(model, distributed=True) if f not in local}
+    assert list(findings) == [f"deep.{name}" for name in different]
+    assert "eps differs (0.0001 on ranks 0, 2, 1e-06 on rank 1)" in findings["deep.number"].problem
+    assert "inner.dim differs" in findings["deep.child"].problem
+    assert "register_buffer" in findings["deep.tensor"].fix
+    assert from_all_ranks(findings) == [findings] * 3
+
+
+@ranks.test
+def test_a_pool_warns_of_resources_that_differ(rank):
+    module = Calls(abs)
+    module.filter = Filter(eps=1e-6 if rank == 1 else 1e-4)
+    with (
+        devres.Pool(module, distributed=True) as pool,
+        warnings.catch_warnings(record=True) as seen,
+    ):
+        warnings.simplefilter("always")
+        list(pool.map([1]))
+    assert ["eps differs" in str(warning.message) for warning in seen] == [True] * (rank == 1)
+
+
+@ranks.test
+def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(rank):
+    limit = 3
+
+    def work(what):
+        if what == "slow":
+            time.sleep(limit + 1)
+        if what == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return os.getpid()
+
+    with silence_limit(limit), pool_of(work) as pool:
+        pids = list(pool.map(["", "slow", ""]))
+        try:
+            with pytest.raises(RuntimeError, match=r"lost contact.* silent for 3 s"):
+                list(pool.map(["", "freeze", ""]))
+        finally:
+            if rank == 0:
+                os.kill(pids[1], signal.SIGCONT)
+        with pytest.raises(RuntimeError, match="cannot go on"):
+            list(pool.map([]))
+    dist.barrier()  # The script's own group has not suffered.
+
+
+LEFT_OPEN = []
+
+
+def lose_a_rank_then_exit_with_live_pools(rank, dying):
+    def die(index):
+        if index > 20 and rank == dying:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    LEFT_OPEN.extend([pool_of(abs), pool_of(die)])
+    with pytest.raises(RuntimeError, match=f"lost contact with rank {dying}"):
+        list(LEFT_OPEN[1].map(itertools.count()))
+
+
+def test_a_rank_that_dies_fails_the_others():
+    ranks.run(lose_a_rank_then_exit_with_live_pools, 1, dying=1)
+
+
+def leave_a_pool_open(rank):
+    LEFT_OPEN.append(pool_of(abs))
+    LEFT_OPEN.append(LEFT_OPEN[0].map(itertools.count()))
+
+
+def test_ranks_exit_cleanly_with_live_pools():
+    ranks.run(leave_a_pool_open)
+    ranks.end()
