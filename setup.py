@@ -1,5 +1,6 @@
 """Builds the extension against CPython's limited API: one wheel for every Python and torch."""
 
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -10,6 +11,11 @@ RUN_TIME_SOURCES = {
     "csrc/simulated": ("devres/testing/simulated_src", ("*.cpp", "*.h")),
     "csrc/cuda": ("devres/core/cuda_src", ("*.cu", "*.h", "*.ptx")),
 }
+
+# csrc/capi.h gives the reason for -fno-exceptions.
+FLAGS = ["-std=c++17", "-fno-exceptions", "-fvisibility=hidden", "-Wall", "-Wextra"]
+if sys.platform == "linux":
+    FLAGS.append("-fno-plt")  # a hit is mostly calls into CPython
 
 
 def files(*patterns: str, under: str = ".") -> list[str]:
@@ -33,8 +39,7 @@ native = Extension(
     language="c++",
     py_limited_api=True,
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    # csrc/capi.h gives the reason for -fno-exceptions.
-    extra_compile_args=["-std=c++17", "-fno-exceptions", "-fvisibility=hidden", "-Wall", "-Wextra"],
+    extra_compile_args=FLAGS,
 )
 
 setup(

@@ -18,7 +18,8 @@ enum class Stage : int {
 };
 
 struct Entry {
-  PyObject_HEAD PyObject* key;
+  PyObject_HEAD
+  PyObject* key;
   PyObject* plan;
   PyObject* streams;  // dict: the streams on which it may be lent, by handle
   Stage stage;
@@ -37,8 +38,8 @@ struct Entry {
 };
 
 struct Shelf {
-  PyObject_HEAD PyObject*
-      entries;              // list; it may change during a scan, which at worst costs a miss
+  PyObject_HEAD
+  PyObject* entries;        // list; it may change during a scan, which at worst costs a miss
   PyObject* index;          // of the device
   PyObject* stream_getter;  // index -> a handle or a torch.Stream; None on the host
   bool is_cuda;
@@ -53,16 +54,25 @@ struct Shelf {
   }
 };
 
+// A device as DLPack numbers it, which is twice as quick to read as `tensor.device`.
+struct Shortcut {
+  int32_t device_type, device_index;
+  PyObject* shelf;  // owned
+};
+
 struct Cache {
-  PyObject_HEAD PyObject*
-      routes;  // dict: a device, or a name that always means the same one -> its shelf
+  PyObject_HEAD
+  PyObject* routes;  // dict: a device, or a name that always means the same one -> its shelf
+  SmallList<Shortcut, 2> shortcuts;
   bool trusts_versions;
   bool allows_get;
 
   template <class F>
   void each_reference(F visit) {
     visit(routes);
+    for (Shortcut& shortcut : shortcuts) visit(shortcut.shelf);
   }
+  void free_lists() { shortcuts.free(); }
 };
 
 extern PyObject *entry_type, *shelf_type, *cache_type;

@@ -76,6 +76,26 @@ inline Verdict equal(PyObject* a, PyObject* b) {
   return static_cast<Verdict>(PyObject_RichCompareBool(a, b, Py_EQ));
 }
 
+// Finds one interned name in many dicts that were filled in the same order, as modules' are. Going
+// to where it was last time takes half as long as hashing.
+class Finder {
+ public:
+  // Borrowed; null, with no exception, if it is absent.
+  PyObject* find(PyObject* dict, PyObject* name) {
+    PyObject *key, *value;
+    Py_ssize_t next = position_;
+    if (PyDict_Next(dict, &next, &key, &value) && key == name) return value;
+    for (Py_ssize_t start = next = 0; next < kReach && PyDict_Next(dict, &next, &key, &value);
+         start = next)
+      if (key == name) return position_ = start, value;
+    return PyDict_GetItem(dict, name);
+  }
+
+ private:
+  static constexpr Py_ssize_t kReach = 24;
+  Py_ssize_t position_ = 0;
+};
+
 // Sets the pending exception aside, so that clean-up code may call Python.
 class SavedError {
  public:
@@ -128,10 +148,17 @@ int traverse(PyObject* self, visitproc visit, void* argument) {
 }
 
 template <class T>
+auto free_lists(T* self) -> decltype(self->free_lists()) {
+  self->free_lists();
+}
+inline void free_lists(void*) {}
+
+template <class T>
 void dealloc(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
   as<T>(self)->each_reference([](PyObject* field) { Py_XDECREF(field); });
+  free_lists(as<T>(self));
   PyObject_GC_Del(self);
   Py_DECREF(type);
 }

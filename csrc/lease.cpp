@@ -15,10 +15,12 @@ struct Hold {
 };
 
 struct Lease {
-  PyObject_HEAD Shelf* shelf;
+  PyObject_HEAD
+  Shelf* shelf;
   PyObject* key;
   SmallList<Hold, 1> holds;
   size_t unmatched_exits;
+  bool was_collected;  // the collector finalises an object's memory only once
 
   template <class F>
   void each_reference(F visit) {
@@ -26,7 +28,11 @@ struct Lease {
     visit(key);
     for (Hold& hold : holds) visit(object(hold.entry));
   }
+  void free_lists() { holds.free(); }
 };
+
+// Most leases die before the next is made, so one is kept back from the allocator.
+Lease* spare = nullptr;
 
 bool hold(Lease* lease, Entry* entry) {
   if (!lease->holds.push({entry, PyThread_get_thread_ident()})) return false;
@@ -132,11 +138,18 @@ void finalize(PyObject* self) {
   while (lease->holds.size != 0) give_back_quietly(lease, lease->holds.begin());
 }
 
+void collect(PyObject* self) {
+  as<Lease>(self)->was_collected = true;
+  finalize(self);
+}
+
 void destroy(PyObject* self) {
   PyObject_GC_UnTrack(self);
   finalize(self);
-  as<Lease>(self)->holds.free();
-  dealloc<Lease>(self);
+  Lease* lease = as<Lease>(self);
+  if (spare || lease->holds.heap || lease->was_collected) return dealloc<Lease>(self);
+  Ref shelf(object(lease->shelf)), key(lease->key), type(object(Py_TYPE(self)));
+  spare = lease;
 }
 
 PyObject* refuse_copy(PyObject*, PyObject*) {
@@ -162,12 +175,15 @@ PyMemberDef members[] = {
 }  // namespace
 
 PyObject* make_lease(Shelf* shelf, PyObject* key) {
-  Lease* lease = PyObject_GC_New(Lease, as<PyTypeObject>(lease_type));
+  PyTypeObject* type = as<PyTypeObject>(lease_type);
+  Lease* lease = spare ? as<Lease>(PyObject_Init(object(std::exchange(spare, nullptr)), type))
+                       : PyObject_GC_New(Lease, type);
   if (!lease) return nullptr;
   lease->shelf = as<Shelf>(Py_NewRef(object(shelf)));
   lease->key = Py_NewRef(key);
   lease->holds = {};
   lease->unmatched_exits = 0;
+  lease->was_collected = false;
   PyObject_GC_Track(lease);
   return object(lease);
 }
@@ -178,7 +194,7 @@ bool add_lease_type(PyObject* module) {
       slot(Py_tp_methods, methods),
       slot(Py_tp_members, members),
       slot(Py_tp_traverse, traverse<Lease>),
-      slot(Py_tp_finalize, finalize),
+      slot(Py_tp_finalize, collect),
       slot(Py_tp_dealloc, destroy),
       {}};
   lease_type = add_type(module, "devres._native.Lease", sizeof(Lease),

@@ -1,5 +1,6 @@
 #include "lookup.h"
 
+#include "bytes.h"
 #include "config.h"
 #include "lease.h"
 #include "match.h"
@@ -9,18 +10,15 @@ namespace {
 
 // Null, with no exception, where there is none. A frozen view refers to its cache weakly.
 Ref cache_of(PyObject* resource) {
+  static Finder finder;
   Ref attributes(PyObject_GenericGetDict(resource, nullptr));
-  Ref cache =
-      Ref::borrow(attributes ? PyDict_GetItemWithError(attributes, config.cache_name) : nullptr);
-  if (cache && !inherits(cache, cache_type)) {
-    cache = Ref(PyWeakref_CheckRefExact(cache) ? PyObject_CallNoArgs(cache) : nullptr);
-    if (cache && !inherits(cache, cache_type)) cache = Ref();
-  }
-  if (!cache) PyErr_Clear();
-  return cache;
+  Ref cache = Ref::borrow(attributes ? finder.find(attributes, config.cache_name) : nullptr);
+  if (cache && PyWeakref_CheckRefExact(cache)) cache = Ref(PyObject_CallNoArgs(cache));
+  if (cache && has_type(cache, config.cache_class)) return cache;
+  return PyErr_Clear(), Ref();
 }
 
-Ref shelf_of(PyObject* resource, Cache* cache, PyObject* where) {
+Ref shelf_by_route(PyObject* resource, Cache* cache, PyObject* where) {
   Ref route;
   if (is_plain_tensor(where)) {
     route = read(config.tensor_device, where);
@@ -31,6 +29,25 @@ Ref shelf_of(PyObject* resource, Cache* cache, PyObject* where) {
   PyObject* known = cache && route ? PyDict_GetItemWithError(cache->routes, route) : nullptr;
   if (known || PyErr_Occurred()) return Ref::borrow(known);
   return call(config.find_shelf, resource, where);
+}
+
+Ref shelf_of(PyObject* resource, Cache* cache, PyObject* where) {
+  TensorView view;
+  if (!cache || !view_tensor(where, &view)) return shelf_by_route(resource, cache, where);
+  for (Shortcut& known : cache->shortcuts)
+    if (known.device_type == view.device_type && known.device_index == view.device_index)
+      return Ref::borrow(known.shelf);
+
+  Ref shelf = shelf_by_route(resource, cache, where);
+  if (!shelf) return shelf;
+  // DLPack need not tell the devices of every backend apart.
+  PyObject* index = as<Shelf>(shelf)->index;
+  if (index == Py_None ? view.device_type == TensorView::kHost
+                       : view.device_index == PyLong_AsLong(index)) {
+    if (!cache->shortcuts.push({view.device_type, view.device_index, shelf})) return Ref();
+    Py_INCREF(static_cast<PyObject*>(shelf));
+  }
+  return shelf;
 }
 
 // Sets `found` to the key of a cached plan. During a graph capture that is left to Python.

@@ -45,9 +45,10 @@ bool may_hold_sources(PyObject* value) {
          inherits(value, config.array_type) || inherits(value, config.module_type);
 }
 
-Ref table(PyObject* attributes, PyObject* name) {
-  PyObject* found = PyDict_GetItemWithError(attributes, name);
-  return Ref::borrow(found && PyDict_Check(found) ? found : nullptr);
+Finder parameters_finder, buffers_finder, modules_finder;
+
+Ref table(PyObject* found) {
+  return Ref::borrow(found && (PyDict_CheckExact(found) || PyDict_Check(found)) ? found : nullptr);
 }
 
 }  // namespace
@@ -121,10 +122,10 @@ Verdict Match::state(PyObject* frozen, PyObject* module) {
   if (!has_type(module, field(frozen, kStateType))) return Verdict::No;
   Ref attributes(PyObject_GenericGetDict(module, nullptr));
   if (!attributes) return Verdict::Error;
-  Ref parameters = table(attributes, config.parameters_name);
-  Ref buffers = table(attributes, config.buffers_name);
-  Ref modules = table(attributes, config.modules_name);
-  if (!parameters || !buffers || !modules) return PyErr_Occurred() ? Verdict::Error : Verdict::No;
+  Ref parameters = table(parameters_finder.find(attributes, config.parameters_name));
+  Ref buffers = table(buffers_finder.find(attributes, config.buffers_name));
+  Ref modules = table(modules_finder.find(attributes, config.modules_name));
+  if (!parameters || !buffers || !modules) return Verdict::No;
 
   PyObject* fields = field(frozen, kStateFields);
   Py_ssize_t unexplained = PyDict_Size(attributes) + PyDict_Size(parameters) +

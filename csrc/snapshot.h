@@ -32,7 +32,8 @@ struct Stamp {
 };
 
 struct Snapshot {
-  PyObject_HEAD PyObject* value;
+  PyObject_HEAD
+  PyObject* value;
   // Stands for the source that last equalled `value`, without keeping it alive: a weak reference
   // to an array, or a tensor's __dict__. An id could be reused, and a weak reference to a tensor
   // makes torch.utils.swap_tensors raise.

@@ -133,7 +133,7 @@ class _Freezer:
         if is_argument and isinstance(getattr(value, "__self__", value), nn.Module):
             raise TypeError(
                 f"{self.name}: {path} is a module, or bound to one, so the plan would go stale "
-                "when its weights change. Pass the tensor that the plan needs: use(x, layer.weight)."
+                "when its weights change. Pass the tensor that it needs: use(x, layer.weight)."
             )
         try:
             return Value(value, hash(value))
@@ -177,7 +177,8 @@ class _Freezer:
             return Field(name, self.node(value, f"{path}.{name}"), table)
 
         def fields_in(table: str) -> tuple[Field, ...]:
-            return tuple(field(*item, table) for item in skeleton.pop(table).copy().items())
+            members = skeleton.pop(table).copy()
+            return tuple(field(name, value, table) for name, value in members.items())
 
         plain = tuple(
             field(name, value, private.PARAMETERS if name in former_parameters else None)

@@ -130,6 +130,7 @@ _native.configure(
     module_type=nn.Module,
     array_type=np.ndarray,
     method_type=MethodType,
+    cache_class=Cache,
     tensor_device=Tensor.device,
     tensor_version=private.TENSOR_VERSION,
     is_conj=Tensor.is_conj,

@@ -1,6 +1,7 @@
 """`devres.registry`: inspection and limits across all resources."""
 
-import operator
+import math
+import numbers
 from dataclasses import dataclass
 
 import torch
@@ -43,20 +44,19 @@ class Registry:
         """The bytes that plans may hold on a device, or None for no limit."""
         return eviction.budgets.get(devices.resolve(device, "devres.registry.budget"))
 
-    def set_budget(self, device: devices.Where, nbytes: int | None) -> None:
+    def set_budget(self, device: devices.Where, nbytes: float | None) -> None:
         """Evict the least recently used idle plans while those on `device` exceed `nbytes`."""
         device = devices.resolve(device, "devres.registry.set_budget")
         if nbytes is None:
             eviction.budgets.pop(device, None)
             return
-        if isinstance(nbytes, float) and nbytes.is_integer():  # as in 2e9
-            nbytes = int(nbytes)
-        if isinstance(nbytes, bool) or not hasattr(nbytes, "__index__") or nbytes < 0:
+        is_number = isinstance(nbytes, numbers.Real) and not isinstance(nbytes, bool)
+        if not (is_number and 0 <= nbytes < math.inf):
             raise ValueError(
                 f"devres.registry.set_budget: the budget is {nbytes!r}. "
-                "Give a whole number of bytes, 0 or more, or None for no limit."
+                "Give a number of bytes, 0 or more, or None for no limit."
             )
-        eviction.budgets[device] = operator.index(nbytes)
+        eviction.budgets[device] = int(nbytes)
         eviction.enforce_budget(device)
 
     def __repr__(self) -> str:
