@@ -1,0 +1,186 @@
+"""An FFT whose cuFFT handles follow the model to every device."""
+
+import math
+import operator
+import warnings
+from collections.abc import Iterable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from devres import DeviceResource
+from devres.cuda import libraries
+from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan
+
+if TYPE_CHECKING:
+    from devres._native import Lease
+
+# The power of the size by which each norm scales the forward transform and the inverse.
+_POWERS = {None: (0, -1), "backward": (0, -1), "ortho": (-0.5, -0.5), "forward": (-1, 0)}
+
+_CUFFT_ALLOC_FAILED, _CUFFT_INTERNAL_ERROR = 2, 5
+
+
+class FFT(DeviceResource):
+    """The complex FFT over the last `len(shape)` axes, with any batch shape in front.
+
+    `fft(x)` and `fft.inverse(y)` equal `torch.fft.fftn` and `ifftn`, gradients included. On CUDA
+    they run cuFFT through cached handles, which `use` also lends to your own code::
+
+        with fft.use(x, x.dtype, batch) as plan:
+            library.run(plan.handle, x.data_ptr())
+
+    Args:
+        shape: One to three lengths.
+        norm: "backward" (or None), "ortho" or "forward", as in torch.fft.
+    """
+
+    def __init__(self, shape: int | Iterable[int], *, norm: str | None = None) -> None:
+        super().__init__()
+        self._shape = _checked_shape(shape)
+        _powers(norm)
+        self.norm = norm
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Fixed, so that a backward pass always gets the transform of its forward pass."""
+        return self._shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._transform(x, inverse=False)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return self._transform(y, inverse=True)
+
+    def use(  # type: ignore[override]
+        self, where: Tensor | torch.device | str, dtype: torch.dtype, batch: int = 1
+    ) -> "Lease":
+        """A lease on a plan for `batch` contiguous transforms of `dtype`."""
+        if dtype not in (torch.complex64, torch.complex128):
+            raise TypeError(
+                f"FFT.use: dtype must be torch.complex64 or torch.complex128, not {dtype!r}."
+            )
+        if not _is_positive_integer(batch):
+            raise ValueError(
+                f"FFT.use: batch must be the number of transforms, at least 1, not {batch!r}. "
+                "For a batch shape, pass math.prod of it."
+            )
+        return super().use(where, dtype, operator.index(batch))
+
+    def build(self, device: torch.device, dtype: torch.dtype, batch: int) -> Plan:
+        return (CufftPlan if device.type == "cuda" else Plan)(device, self.shape, dtype, batch)
+
+    def destroy(self, plan: Plan) -> None:
+        plan.close()
+
+    def plan_nbytes(self, plan: Plan) -> int:
+        return plan.nbytes
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # On a full device cuFFT often fails to load its kernels, and calls that an internal error.
+        return super().is_out_of_memory(error) or (
+            type(error).__name__ == "CuFFTError"
+            and getattr(error, "result", None) in (_CUFFT_ALLOC_FAILED, _CUFFT_INTERNAL_ERROR)
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}, norm={self.norm!r}"
+
+    def _transform(self, x: Tensor, inverse: bool) -> Tensor:
+        shape = self._shape
+        if not isinstance(x, Tensor):
+            raise TypeError(f"FFT: expected a torch tensor, not {type(x).__name__}.")
+        if x.shape[-len(shape) :] != shape:
+            raise ValueError(
+                f"FFT: the last axes must have the shape {shape}, but the tensor's shape is "
+                f"{tuple(x.shape)}. Batch axes go first."
+            )
+        scale = math.prod(shape) ** _powers(self.norm)[inverse]
+        if x.numel() == 0:  # which torch.fft refuses
+            return x.to(_complex_dtype(x.dtype)).clone()
+        if _suits_cufft(x):
+            return _Cufft.apply(x, self, inverse, scale)
+        transform = torch.fft.ifftn if inverse else torch.fft.fftn
+        dtype = _complex_dtype(x.dtype)
+        if not x.is_complex():
+            dtype = torch.float64 if dtype == torch.complex128 else torch.float32
+        return transform(x.to(dtype), dim=tuple(range(-len(shape), 0)), norm=self.norm)
+
+
+class _Cufft(torch.autograd.Function):
+    """A scaled transform. Its adjoint is the other direction at the same scale."""
+
+    @staticmethod
+    def forward(x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
+        batch = x.numel() // math.prod(fft.shape)
+        with fft.use(x, _complex_dtype(x.dtype), batch) as plan:
+            out = plan.execute(x, inverse=inverse)
+        return out if scale == 1 else out.mul_(scale)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, ctx.fft, ctx.inverse, ctx.scale = inputs
+        ctx.is_complex = x.is_complex()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        grad = _Cufft.apply(grads[0], ctx.fft, not ctx.inverse, ctx.scale)
+        return grad if ctx.is_complex else grad.real, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return _Cufft.apply(tangents[0], ctx.fft, ctx.inverse, ctx.scale)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+        x, *settings = args
+        return _Cufft.apply(x.movedim(in_dims[0], 0), *settings), 0
+
+
+def _suits_cufft(x: Tensor) -> bool:
+    """torch.fft serves the rest: it can be traced, and needs no pointer to a subclass's data."""
+    return (
+        x.is_cuda
+        and not torch.compiler.is_compiling()
+        and type(x) in (Tensor, nn.Parameter)
+        and x.numel() <= MAX_ELEMENTS
+        and _has_cufft()
+    )
+
+
+@cache
+def _has_cufft() -> bool:
+    try:
+        libraries.cufft()
+    except ImportError as error:
+        warnings.warn(f"devres.cuda.FFT uses torch.fft. {error}", RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+def _complex_dtype(dtype: torch.dtype) -> torch.dtype:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        dtype = torch.get_default_dtype()
+    return torch.complex128 if dtype in (torch.float64, torch.complex128) else torch.complex64
+
+
+def _is_positive_integer(value: Any) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, bool) and value > 0
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    lengths = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    if not (1 <= len(lengths) <= 3 and all(map(_is_positive_integer, lengths))):
+        raise ValueError(
+            f"FFT: shape must be one to three positive whole numbers, not {shape!r}. "
+            "Leave out the batch axes, which may differ from call to call."
+        )
+    return tuple(map(operator.index, lengths))
+
+
+def _powers(norm: str | None) -> tuple[float, float]:
+    if not (norm is None or isinstance(norm, str)) or norm not in _POWERS:
+        raise ValueError(f'FFT: norm must be None, "backward", "ortho" or "forward", not {norm!r}.')
+    return _POWERS[norm]

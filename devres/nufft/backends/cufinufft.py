@@ -1,0 +1,254 @@
+"""cuFINUFFT, on NVIDIA GPUs.
+
+This calls the C library through the package's ctypes bindings, not through `cufinufft.Plan`. That
+class drops the error code, so a full device cannot be recognised, and it destroys in `__del__`: in
+a forked child too, and a second time after the library has destroyed a failed type 3 plan itself.
+Read against the source of version 2.5.1.
+"""
+
+import ctypes
+import importlib
+import importlib.util
+import math
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from devres.nufft.backends.base import LibraryPlan, Spec
+
+# The wheel is built for CUDA 12, but neither bundles nor declares these. They keep their own
+# symbol versions, so they can live beside CUDA 13's. Each needs only those above it.
+_CUDA12_LIBRARIES = {
+    "libnvJitLink.so.12": "nvjitlink",
+    "libcudart.so.12": "cuda_runtime",
+    "libcufft.so.11": "cufft",
+}
+
+# The library's tolerance is a typical error, which small grids exceed more than twice.
+_MARGIN = 3.0
+# Type 3 would default to 1.25, which loses digits in single precision.
+_OVERSAMPLING = 2
+# Transforms that share one FFT call each need a grid. Beyond this size one fills the GPU anyway.
+_GRIDS_NBYTES = 256 * 2**20
+_MAX_GRIDS = 8
+_INT32_MAX = 2**31 - 1
+
+_ALLOCATION_FAILED, _CUDA_FAILED = 11, 15
+_RUNTIME_OUT_OF_MEMORY = 2
+_CAUSES = {
+    2: "the grid is too large",
+    _ALLOCATION_FAILED: "memory ran out",
+    14: "the sizes are out of range",
+    _CUDA_FAILED: "a CUDA call failed, and may have printed why",
+    19: "this GPU has too little shared memory for so small an eps",
+}
+
+
+class CufinufftError(RuntimeError):
+    code: int
+
+
+class Plan(LibraryPlan):
+    install = "pip install cufinufft nvidia-cuda-runtime-cu12 nvidia-cufft-cu12"
+
+    @staticmethod
+    def load() -> None:
+        _bindings()
+
+    def __init__(self, spec: Spec, points: Tensor, targets: Tensor | None = None) -> None:
+        library = _bindings()
+        single = spec.dtype == torch.complex64
+        self._set_points = library._set_ptsf if single else library._set_pts
+        self._execute = library._exec_planf if single else library._exec_plan
+        self._destroy = library._destroy_planf if single else library._destroy_plan
+        self._kind = spec.kind
+        self._device = points.device
+        self._stream = torch.cuda.current_stream(self._device)
+
+        count = points.shape[1]
+        modes = math.prod(spec.shape) if targets is None else targets.shape[1]
+        cells = _grid_cells(spec)
+        per_call = _transforms_per_call(spec.batch, max(count, modes))
+        grids = _grids(per_call, cells * spec.dtype.itemsize)
+        step = per_call * spec.dtype.itemsize
+        self._offsets = [
+            (i * step * count, i * step * modes) for i in range(spec.batch // per_call)
+        ]
+
+        # An estimate: the grids, as much again for cuFFT's work area, and the points' sorted order.
+        self.nbytes = 2 * grids * cells * spec.dtype.itemsize + 8 * count
+        if targets is not None:  # rescaled copies, phases, and the values with their phase
+            self.nbytes += points.nbytes + targets.nbytes + 8 * modes
+            self.nbytes += ((1 + grids) * count + modes) * spec.dtype.itemsize
+
+        options = library.NufftOpts()
+        library._default_opts(options)
+        options.gpu_device_id = self._device.index
+        options.gpu_stream = self._stream.cuda_stream
+        options.gpu_maxbatchsize = grids
+        options.upsampfac = _OVERSAMPLING
+        options.modeord = spec.fft_order
+        # The library's first axis varies fastest.
+        shape = (ctypes.c_int64 * 3)(*(*reversed(spec.shape), 1, 1)[:3])
+        eps = max(spec.eps / _MARGIN, 8 * torch.finfo(spec.dtype).eps)
+        make_plan = library._make_planf if single else library._make_plan
+        self._handle = ctypes.c_void_p()
+        try:
+            arguments = (spec.kind, len(spec.shape), shape, spec.sign, per_call, eps)
+            code = make_plan(*arguments, ctypes.byref(self._handle), ctypes.byref(options))
+            self._check(code, "make a plan")
+            self._point_at(points, targets)
+        except BaseException:
+            with suppress(RuntimeError):
+                self._stream.synchronize()
+            self.close()
+            raise
+
+    def set_points(self, points: Tensor, targets: Tensor | None = None) -> bool:
+        if self._kind == 3:  # it would plan afresh inside, and leak its old bins
+            return False
+        self._point_at(points, None)
+        return True
+
+    def execute(self, data: Tensor, out: Tensor) -> None:
+        values, modes = (out, data) if self._kind == 2 else (data, out)
+        # The library switches device itself, but then switches to what it takes to have been
+        # current. On a new thread that is device 0, where it would create a context.
+        with torch.cuda.device(self._device.index):
+            if self._kind == 3 and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "A type 3 NUFFT cannot be captured in a CUDA graph, because cuFINUFFT waits "
+                    "for the stream while it runs. Compute it outside the capture."
+                )
+            for values_offset, modes_offset in self._offsets:
+                code = self._execute(
+                    self._handle, values.data_ptr() + values_offset, modes.data_ptr() + modes_offset
+                )
+                if code:
+                    self._check(code, "run a transform")
+
+    def close(self) -> None:
+        handle, self._handle = self._handle, ctypes.c_void_p()
+        if handle:
+            self._destroy(handle)
+            # Its memory goes to the driver's pool, which torch can reach only after a wait.
+            with suppress(RuntimeError):
+                self._stream.synchronize()
+
+    @staticmethod
+    def is_out_of_memory(error: BaseException) -> bool:
+        # cuFFT's failure to allocate is not told apart from other CUDA failures.
+        return isinstance(error, CufinufftError) and error.code == _CUDA_FAILED
+
+    def _point_at(self, points: Tensor, targets: Tensor | None) -> None:
+        code = self._set_points(self._handle, *_rows(points), *_rows(targets))
+        if self._kind == 3 and code == _CUDA_FAILED:
+            self._handle = ctypes.c_void_p()  # the library has destroyed the plan
+        self._points = points, targets  # the plan keeps pointers into them
+        self._check(code, "take the points")
+
+    def _check(self, code: int, action: str) -> None:
+        if code == 0:
+            return
+        cause = _CAUSES.get(code, "see FINUFFT's list of errors")
+        failure = f"cuFINUFFT could not {action} on {self._device}"
+        if _take_runtime_error() == _RUNTIME_OUT_OF_MEMORY or code == _ALLOCATION_FAILED:
+            raise torch.OutOfMemoryError(
+                f"{failure}: out of memory. The plan needs about {self.nbytes:,} bytes, outside "
+                "torch's allocator."
+            )
+        error = CufinufftError(f"{failure}: {cause} (error {code}).")
+        error.code = code
+        raise error
+
+
+def _rows(points: Tensor | None) -> tuple[int | None, ...]:
+    """The count and three pointers, in the library's order of axes."""
+    if points is None:
+        return 0, None, None, None
+    ndim, count = points.shape
+    starts = [points.data_ptr() + axis * count * points.itemsize for axis in reversed(range(ndim))]
+    return count, *starts, *[None] * (3 - ndim)
+
+
+def _grid_cells(spec: Spec) -> int:
+    """The size of one transform's oversampled grids. Type 3 has two, one inside the other."""
+    outer = [_smooth(max(_OVERSAMPLING * length, 32)) for length in spec.shape]
+    inner = [_smooth(_OVERSAMPLING * length) for length in outer] if spec.kind == 3 else [0]
+    if max(math.prod(outer), math.prod(inner)) > _INT32_MAX:
+        raise ValueError(
+            f"A NUFFT of about {spec.shape} modes needs a grid beyond cuFINUFFT's 2**31 cells. "
+            "Split the problem, or run it on the CPU."
+        )
+    return math.prod(outer) + math.prod(inner)
+
+
+def _smooth(least: int) -> int:
+    """The next even number with no prime factor above 5, as the library rounds a grid's sides."""
+    exponents = range(least.bit_length())
+    odd_parts = (3**i * 5**j for i in exponents for j in exponents)
+    return min(odd << max(1, ((least - 1) // odd).bit_length()) for odd in odd_parts)
+
+
+def _transforms_per_call(batch: int, length: int) -> int:
+    """The library finds each transform's data with 32-bit offsets, which overflow unnoticed."""
+    most = min(batch, _INT32_MAX // length)
+    return next(size for size in range(most, 0, -1) if batch % size == 0)
+
+
+def _grids(batch: int, grid_nbytes: int) -> int:
+    """Even shares, because the FFT runs on every grid even where the last group is short."""
+    most = max(1, min(_MAX_GRIDS, _GRIDS_NBYTES // grid_nbytes))
+    return math.ceil(batch / math.ceil(batch / most))
+
+
+def _take_runtime_error() -> int:
+    """The library leaves its runtime's last error set, which would fail its next call too."""
+    take = getattr(_bindings().lib, "cudaGetLastError", None)  # absent if linked statically
+    return take() if take else 0
+
+
+@cache
+def _bindings() -> ModuleType:
+    if torch.version.hip:
+        raise ImportError("it runs only on NVIDIA GPUs, and this torch is for ROCm")
+    package = importlib.util.find_spec("cufinufft")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("No module named 'cufinufft'", name="cufinufft")
+    for name, wheel in _CUDA12_LIBRARIES.items():
+        _load_from_wheel(name, wheel)
+    try:
+        bindings = importlib.import_module("cufinufft._cufinufft")
+    except ImportError:
+        # The package blames its own library, whatever was missing. The loader knows better.
+        bundled = Path(package.origin).with_name("libcufinufft.so")
+        if bundled.exists():
+            try:
+                ctypes.CDLL(str(bundled))
+            except OSError as cause:
+                raise ImportError(str(cause)) from None
+        raise
+    version = sys.modules["cufinufft"].__version__
+    if tuple(map(int, version.split(".")[:2])) < (2, 5):
+        raise ImportError(f"version {version} is older than 2.5; upgrade it")
+    return bindings
+
+
+def _load_from_wheel(name: str, wheel: str) -> None:
+    """If there is no wheel, the loader's own search comes next, and may find a toolkit."""
+    if sys.platform != "linux":
+        return
+    with suppress(OSError):
+        ctypes.CDLL(name, os.RTLD_NOLOAD)
+        return
+    for folder in sys.path:
+        path = Path(folder, "nvidia", wheel, "lib", name)
+        if path.exists():
+            ctypes.CDLL(str(path))
+            return
