@@ -1,9 +1,16 @@
 """Threads, forks and memory on the host."""
 
+import contextlib
+import math
 import os
 import threading
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
+
+# Asking the system takes a fraction of a millisecond, too long for small transforms.
+WORTH_CHECKING = 2**27
 
 # FFTW's planner, of which FINUFFT and pyFFTW each have a copy, works under a mutex. A child
 # forked while another thread held it would wait for ever, so forks wait for planning to end.
@@ -32,3 +39,53 @@ def thread_count() -> int:
     if _forked or torch.are_deterministic_algorithms_enabled():
         return 1
     return torch.get_num_threads()
+
+
+def require_memory(nbytes: float, purpose: str) -> None:
+    """Refuse work that cannot fit. Linux would grant the memory, and then kill the process."""
+    if nbytes >= WORTH_CHECKING and nbytes > (available := available_memory()):
+        raise MemoryError(
+            f"{purpose} needs at least {nbytes / 2**30:,.1f} GiB of host memory, and "
+            f"{available / 2**30:,.1f} GiB are available. Use a smaller grid, a smaller batch or "
+            "single precision."
+        )
+
+
+def available_memory() -> float:
+    """What the machine, the container and `ulimit` all allow; infinite where none of them says."""
+    machine, process = _read_table("/proc/meminfo"), _read_table("/proc/self/status")
+    if "MemAvailable" not in machine:
+        return math.inf
+    import resource
+
+    swap = machine.get("SwapFree", 0)
+    allowed = [machine["MemAvailable"] + swap]
+    for limit, used in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
+        if (cap := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            allowed.append(cap - process.get(used, 0))
+    for path in _container_limits():
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            allowed.append(int(path.read_text()) + swap - process.get("RssAnon", 0))
+    return max(0, min(allowed))
+
+
+def _container_limits() -> Iterator[Path]:
+    """The limits of this process's control group and of those above it, as a batch job has."""
+    root = Path("/sys/fs/cgroup")
+    yield root / "memory" / "memory.limit_in_bytes"
+    for line in _read_lines("/proc/self/cgroup"):
+        if line.startswith("0::/"):
+            group = Path(line.removeprefix("0::/"))
+            yield from (root / folder / "memory.max" for folder in (group, *group.parents))
+
+
+def _read_table(path: str) -> dict[str, int]:
+    rows = (line.split() for line in _read_lines(path) if line.endswith(" kB"))
+    return {row[0].rstrip(":"): 1024 * int(row[1]) for row in rows if row[1].isdigit()}
+
+
+def _read_lines(path: str) -> list[str]:
+    try:
+        return Path(path).read_text(errors="replace").splitlines()
+    except OSError:
+        return []

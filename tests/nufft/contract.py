@@ -1,8 +1,8 @@
 """What every backend must do. Each check takes a backend's name and a device that it serves.
 
-    @pytest.mark.parametrize("check", contract.CHECKS)
-    def test_contract(check):
-        check("cufinufft", torch.device("cuda", 1))
+@pytest.mark.parametrize("check", contract.CHECKS)
+def test_contract(check):
+    check("cufinufft", torch.device("cuda", 1))
 """
 
 import contextlib
@@ -35,7 +35,7 @@ COUNT = 150
 @contextlib.contextmanager
 def library_plan(name, device, spec, points, targets=None):
     backend = backends.load(name)
-    dtype = backend.points_dtype(points.dtype, spec)
+    dtype = spec.dtype.to_real()
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         plan = backend(
             spec, points.to(device, dtype), None if targets is None else targets.to(device, dtype)
@@ -87,7 +87,7 @@ def a_repointed_plan_follows_its_new_points(name, device):
     first, second = random_points(2, COUNT), random_points(2, COUNT, seed=7)
     spec = Spec(2, shape, -1, 1e-4, torch.complex64)
     with library_plan(name, device, spec, first) as plan:
-        moved = plan.set_points(second.to(device, plan.points_dtype(second.dtype, spec)))
+        moved = plan.set_points(second.to(device))
         expected = direct_forward(second if moved else first, x, shape)
         assert error(run(plan.execute, x, (COUNT,), device), expected) < 2e-4
 

@@ -4,6 +4,8 @@ import math
 
 import torch
 
+import devres
+
 
 def dense(points, shape, sign=-1, fft_order=False):
     """The (M, prod(shape)) matrix of a type 2 transform, differentiable in the points."""
@@ -51,3 +53,13 @@ def random_points(*shape, dtype=torch.float32, reach=math.pi, seed=0):
 
 def random_data(*shape, dtype=torch.complex64, seed=1):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+
+
+def total(module, field, kind=None):
+    """The sum of one registry column over the resources within `module`, or those of one class."""
+    own = set(module.modules())
+    return sum(
+        getattr(record, field)
+        for record in devres.registry.stats()
+        if record.resource in own and kind in (None, type(record.resource).__name__)
+    )

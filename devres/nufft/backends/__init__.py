@@ -1,6 +1,5 @@
 """The NUFFT libraries, one file each, and the choice between them."""
 
-import functools
 import importlib
 import warnings
 
@@ -8,13 +7,14 @@ import torch
 
 from devres.nufft.backends.base import LibraryPlan, Spec
 
-__all__ = ["NAMES", "LibraryPlan", "Spec", "candidates", "load"]
+__all__ = ["NAMES", "LibraryPlan", "Spec", "candidates", "load", "loaded"]
 
 # Fastest first. Each name is a file in this folder that defines `Plan`.
 _BY_DEVICE_TYPE = {"cpu": ("ducc0", "finufft"), "cuda": ("cufinufft",)}
 NAMES = tuple(name for names in _BY_DEVICE_TYPE.values() for name in names)
 
 _SIMULATED = "sim"
+_outcomes: dict[str, type[LibraryPlan] | str] = {}  # a backend, or why it failed to load
 _warned_device_types: set[str] = set()
 
 
@@ -26,14 +26,13 @@ def load(name: str) -> type[LibraryPlan]:
     return found
 
 
-def candidates(name: str, device: torch.device) -> tuple[list[type[LibraryPlan]], bool]:
+def candidates(name: str, device: torch.device) -> tuple[list[str], bool]:
     """The backends that may serve data on `device`, best first, and whether they need the host."""
     native = _BY_DEVICE_TYPE.get(device.type, ())
     host = _BY_DEVICE_TYPE["cpu"]
-    if name in native:
-        return [load(name)], False
-    if name in host:
-        return [load(name)], True
+    if name in native or name in host:
+        load(name)
+        return [name], name not in native
     if name != "auto":
         raise ValueError(
             f"backend={name!r} cannot transform data on {device}. Move the data to a device "
@@ -48,8 +47,17 @@ def candidates(name: str, device: torch.device) -> tuple[list[type[LibraryPlan]]
     raise ImportError(f"devres.nufft found no NUFFT library for {device}. {reasons}")
 
 
-@functools.cache
+def loaded() -> list[type[LibraryPlan]]:
+    return [found for found in list(_outcomes.values()) if not isinstance(found, str)]
+
+
 def _try_load(name: str) -> type[LibraryPlan] | str:
+    if name not in _outcomes:
+        _outcomes[name] = _import(name)
+    return _outcomes[name]
+
+
+def _import(name: str) -> type[LibraryPlan] | str:
     backend: type[LibraryPlan] = importlib.import_module(f"{__name__}.{name}").Plan
     try:
         backend.load()
@@ -58,8 +66,8 @@ def _try_load(name: str) -> type[LibraryPlan] | str:
     return backend
 
 
-def _installed(names: tuple[str, ...]) -> list[type[LibraryPlan]]:
-    return [found for found in map(_try_load, names) if not isinstance(found, str)]
+def _installed(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if not isinstance(_try_load(name), str)]
 
 
 def _warn_of_host(device_type: str, missing: tuple[str, ...]) -> None:

@@ -3,8 +3,8 @@
 A backend is a subclass of `LibraryPlan`. It checks nothing, because its caller guarantees that:
 
 - points and targets are finite, contiguous, never edited, on the plan's device, of shape
-  `(d, M)` with M > 0, and of the dtype that `points_dtype` names; for types 1 and 2 they lie
-  in [-pi, pi];
+  `(d, M)` with M > 0, and of the real dtype of `spec.dtype`; for types 1 and 2 they lie
+  in [-pi, pi], unless `exact_points`;
 - `spec.eps` is at least `least_eps`, and all sizes fit in 32 bits;
 - data and output are contiguous, of `spec.dtype`, on the plan's device, and free of autograd
   history and of lazy conjugation;
@@ -45,6 +45,9 @@ class LibraryPlan(ABC):
     install: ClassVar[str]  # the command that installs the library
     two_way: ClassVar[bool] = False  # whether `execute_adjoint` works, for types 1 and 2
     any_batch: ClassVar[bool] = False  # whether one plan takes any number of transforms
+    # Whether it places single-precision points on its grid in double precision, so that
+    # neither their size nor the grid's adds to the error.
+    exact_points: ClassVar[bool] = False
 
     nbytes: int  # memory held on the plan's device, beyond the points that it was given
 
@@ -75,9 +78,9 @@ class LibraryPlan(ABC):
         """Free the library's plan."""
 
     @staticmethod
-    def points_dtype(given: torch.dtype, spec: Spec) -> torch.dtype:
-        """The dtype in which the library wants points that the user gave as `given`."""
-        return spec.dtype.to_real()
+    def oversampling(spec: Spec) -> float:
+        """A lower bound on the work grid's length over the modes', for checking memory."""
+        return 1.2
 
     @staticmethod
     def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:
@@ -87,7 +90,7 @@ class LibraryPlan(ABC):
         with the longest axis.
         """
         rounding = torch.finfo(dtype).eps
-        return rounding * max(40.0, 1.2 * math.hypot(*shape))
+        return rounding * max(40.0, 0.6 * math.hypot(*shape))
 
     @staticmethod
     def is_out_of_memory(error: BaseException) -> bool:

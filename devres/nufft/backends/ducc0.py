@@ -1,7 +1,5 @@
 """ducc0, on the CPU. It picks its own oversampling, and its FFTs need no planning."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +11,7 @@ class Plan(LibraryPlan):
     install = 'pip install "devres[ducc]"'
     two_way = True
     any_batch = True
+    exact_points = True
 
     @staticmethod
     def load() -> None:
@@ -73,4 +72,4 @@ class Plan(LibraryPlan):
 
     @staticmethod
     def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:
-        return max(2e-13, torch.finfo(dtype).eps * max(40.0, 1.2 * math.hypot(*shape)))
+        return max(2e-13, LibraryPlan.least_eps(shape, dtype))

@@ -1,16 +1,11 @@
 """FINUFFT, on the CPU."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from devres.nufft import host
 from devres.nufft.backends.base import LibraryPlan, Spec
-
-# FINUFFT's tolerance is a typical error, which small grids exceed more than twice.
-_MARGIN = 3.0
 
 
 class Plan(LibraryPlan):
@@ -28,20 +23,21 @@ class Plan(LibraryPlan):
         import finufft
 
         count = points.shape[1]
-        options = {"upsampfac": _oversampling(spec, count), "nthreads": spec.threads}
-        if "allow_tol_too_small" in dir(finufft.Plan.__init__.__globals__["_finufft"].FinufftOpts):
-            options["allow_tol_too_small"] = 1
+        # From 2.6 on it refuses tolerances near its floor, which `least_eps` has allowed for.
+        lenient = {} if finufft.__version__.startswith("2.5") else {"allow_tol_too_small": 1}
         with host.planning:
             self._plan = finufft.Plan(
                 spec.kind,
                 len(spec.shape) if spec.kind == 3 else spec.shape,
                 n_trans=spec.batch,
-                eps=max(spec.eps / _MARGIN, 2 * torch.finfo(spec.dtype).eps),
+                eps=_tolerance(spec),
                 isign=spec.sign,
                 dtype=np.complex64 if spec.dtype == torch.complex64 else np.complex128,
                 modeord=int(spec.fft_order),
                 showwarn=0,
-                **options,
+                upsampfac=self.oversampling(spec),
+                nthreads=spec.threads,
+                **lenient,
             )
         self.set_points(points, targets)
 
@@ -75,8 +71,15 @@ class Plan(LibraryPlan):
     def is_out_of_memory(error: BaseException) -> bool:
         return isinstance(error, RuntimeError) and "malloc" in str(error)
 
+    @staticmethod
+    def oversampling(spec: Spec) -> float:
+        # Little oversampling is fastest, but magnifies rounding errors.
+        if spec.kind != 3 and spec.eps >= (1e-4 if spec.dtype == torch.complex64 else 1e-7):
+            return 1.25
+        # Twice a power of two is a stride that FFTW's quick plans handle several times slower.
+        return 2.05 if spec.kind != 3 and sum(size >= 64 for size in spec.shape) > 1 else 2.0
 
-def _oversampling(spec: Spec, count: int) -> float:
-    least = 5e-5 if spec.dtype == torch.complex64 else 1e-7
-    sparse = count < 4 * math.prod(spec.shape)
-    return 1.25 if spec.kind != 3 and spec.eps >= least and sparse else 2.0
+
+def _tolerance(spec: Spec) -> float:
+    """FINUFFT's is a typical error, which its actual errors exceed up to three times."""
+    return max(spec.eps / 3, 2 * torch.finfo(spec.dtype).eps)

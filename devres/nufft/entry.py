@@ -1,0 +1,162 @@
+"""Where every public call arrives: check the tensors, then take the shortest way that is right."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devres.nufft import derivatives, torch_private
+from devres.nufft.derivatives import needs_derivative
+from devres.nufft.job import Job, Pin, run_transform
+from devres.nufft.operators import can_run_directly, library, ops
+from devres.nufft.settings import Settings, as_complex, check_data, check_points, check_tensor
+from devres.nufft.store import Store
+
+Owner = Store | Tensor | None
+
+
+def transform(
+    owner: Owner,
+    trusts_versions: bool,
+    settings: Settings,
+    kind: int,
+    name: str,
+    data: Tensor,
+    points: Tensor,
+) -> Tensor:
+    """Type 1 or 2. `name` is what the caller knows the data as."""
+    check_points(points, len(settings.shape))
+    check_data(data, settings.shape if kind == 2 else (points.shape[-1],), points, name)
+    data = as_complex(data)
+    if (
+        isinstance(owner, Store)
+        and can_run_directly(data, points)
+        and not (needs_derivative(data) or needs_derivative(points))
+    ):
+        return run_transform(owner, settings, kind, data, points)
+    job, history = _start(owner, trusts_versions, settings, data, points)
+    return derivatives.transform(job, kind, data, history)
+
+
+def type3(
+    owner: Owner, settings: Settings, values: Tensor, points: Tensor, targets: Tensor
+) -> Tensor:
+    check_points(targets, check_points(points), "targets")
+    check_data(values, (points.shape[-1],), points, "values")
+    check_data(values, (points.shape[-1],), targets, "values")
+    values = as_complex(values)
+    both = [points, targets]
+    if any(map(needs_derivative, (values, *both))):
+        both = [_copy_with_history(each, values.device) for each in both]
+    if max(points.ndim, targets.ndim) == 3:
+        both = [torch.atleast_2d(each) for each in both]
+        both = [each.expand(len(values), *each.shape[-2:]) for each in both]
+    return derivatives.transform(Job(owner, settings), 3, values, *both)
+
+
+def normal(
+    owner: Owner,
+    trusts_versions: bool,
+    settings: Settings,
+    x: Tensor,
+    points: Tensor,
+    weights: Tensor | None,
+    maps: Tensor | None,
+) -> Tensor:
+    check_points(points, len(settings.shape))
+    check_data(x, settings.shape, points, "x")
+    x = as_complex(x)
+    if weights is not None:
+        _check_weights(weights, points, x)
+    if maps is not None:
+        _check_maps(maps, settings.shape, x)
+        if maps.dtype != x.dtype or maps.device != x.device:
+            maps = maps.to(x.device, x.dtype)
+    job, history = _start(owner, trusts_versions, settings, x, points)
+
+    # The kernel has no derivative by points or weights, and is real for real weights only.
+    is_constant = history is None and points.ndim < 3
+    if weights is not None and (weights.is_complex() or needs_derivative(weights)):
+        is_constant = False
+    ndim = len(settings.shape)
+    if is_constant and (maps is None or (maps.ndim == ndim + 1 and not needs_derivative(maps))):
+        return derivatives.normal(job, x, weights, maps)
+
+    coils = x if maps is None else x.unsqueeze(-ndim - 1) * maps
+    if is_constant:
+        coils = derivatives.normal(job, coils, weights, None)
+    else:
+        samples = derivatives.transform(job, 2, coils, history)
+        if weights is not None:
+            if weights.ndim == 2:
+                weights = weights.unflatten(0, (len(weights), *(1,) * (samples.ndim - 2)))
+            samples = samples * weights.to(x.device, x.dtype)
+        coils = derivatives.transform(job, 1, samples, history)
+    return coils if maps is None else (coils * maps.conj()).sum(-ndim - 1)
+
+
+def _start(
+    owner: Owner, trusts_versions: bool, settings: Settings, data: Tensor, points: Tensor
+) -> tuple[Job, Tensor | None]:
+    """The job, and the points as its derivatives should see them."""
+    history = _copy_with_history(points, data.device) if needs_derivative(points) else None
+    if torch_private.is_wrapped_by_transform(points):
+        return Job(owner, settings), history
+    return Job(owner, settings, Pin(points, trusts_versions)), history
+
+
+def _copy_with_history(points: Tensor, device: torch.device) -> Tensor:
+    return torch.atleast_2d(points.to(device, copy=True))
+
+
+def _check_weights(weights: Tensor, points: Tensor, x: Tensor) -> None:
+    check_tensor(weights, "weights")
+    count = points.shape[-1]
+    allowed = [(count,), (points.shape[0], count)] if points.ndim == 3 else [(count,)]
+    if tuple(weights.shape) not in allowed:
+        raise ValueError(
+            f"weights must have shape {' or '.join(map(str, allowed))}, one for each point, but "
+            f"have {tuple(weights.shape)}."
+        )
+    if weights.is_meta and not x.is_meta:
+        raise ValueError("The weights are on the meta device, and so have no values.")
+
+
+def _check_maps(maps: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
+    check_tensor(maps, "maps")
+    ndim = len(shape)
+    batch, own_batch = x.shape[:-ndim], maps.shape[: -ndim - 1]
+    pairs = zip(reversed(own_batch), reversed(batch), strict=False)
+    fits = len(own_batch) <= len(batch) and all(own in (1, size) for own, size in pairs)
+    if maps.ndim <= ndim or maps.shape[-ndim:] != shape or not fits:
+        raise ValueError(
+            f"maps must have shape (C, {', '.join(map(str, shape))}), coils first, but have "
+            f"{tuple(maps.shape)}. Any axes before the coils must match the batch of x, "
+            f"{tuple(batch)}."
+        )
+
+
+# A graph from torch.export or torch.jit.trace calls the operators itself, and may be trained.
+
+
+def _transform_with_autograd(*inputs: Any) -> Any:
+    data, points, targets, handle, kind, shape, *others = inputs
+    if not any(map(needs_derivative, inputs[:3])):
+        with torch_private.below_autograd():
+            return ops.transform(*inputs)
+    settings = Settings(tuple(shape), *others)
+    if kind == 3:
+        return type3(handle, settings, data, points, targets)
+    return transform(handle, False, settings, kind, "data", data, points)
+
+
+def _normal_with_autograd(*inputs: Any) -> Any:
+    x, points, weights, maps, handle, shape, *others = inputs
+    if not any(map(needs_derivative, inputs[:4])):
+        with torch_private.below_autograd():
+            return ops.normal(*inputs)
+    return normal(handle, False, Settings(tuple(shape), *others), x, points, weights, maps)
+
+
+library.impl("transform", _transform_with_autograd, "Autograd")
+library.impl("normal", _normal_with_autograd, "Autograd")

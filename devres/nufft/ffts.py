@@ -1,0 +1,57 @@
+"""One-dimensional FFTs between fixed host buffers, by the fastest library installed."""
+
+import functools
+import importlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from devres.nufft import host
+
+Step = Callable[[], object]
+_ALIGNMENT = 64
+
+
+@functools.cache
+def fastest_library() -> str:
+    for name in "pyfftw", "ducc0":
+        try:
+            importlib.import_module(name)
+        except (ImportError, OSError):
+            continue
+        return name
+    return "torch"
+
+
+def plan_fft(
+    library: str, source: np.ndarray, out: np.ndarray, axis: int, *, inverse: bool, threads: int
+) -> Step:
+    """An unnormalised FFT along `axis` that leaves `source` as it was, unless it is `out`."""
+    if library == "pyfftw":
+        import pyfftw
+
+        direction = "FFTW_BACKWARD" if inverse else "FFTW_FORWARD"
+        with host.planning:
+            plan = pyfftw.FFTW(source, out, (axis,), direction, ("FFTW_ESTIMATE",), threads)
+        step: Step = plan.execute
+        return step
+    if library == "ducc0":
+        from ducc0 import fft
+
+        return functools.partial(fft.c2c, source, (axis,), not inverse, 0, out, threads)
+    function, norm = (torch.fft.ifft, "forward") if inverse else (torch.fft.fft, "backward")
+    given, wanted = torch.from_numpy(source), torch.from_numpy(out)
+    return lambda: wanted.copy_(function(given, dim=axis, norm=norm))
+
+
+def zero_rows(rows: int, length: int, dtype: np.dtype) -> np.ndarray:
+    """Rows that start on cache lines, an odd number of lines apart.
+
+    At a stride of a power of two, a whole column competes for the same few cache sets.
+    """
+    lines = -(-length * dtype.itemsize // _ALIGNMENT) | 1
+    nbytes = rows * lines * _ALIGNMENT
+    memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + nbytes].view(dtype).reshape(rows, -1)[:, :length]

@@ -1,0 +1,188 @@
+"""Σ_c conj(S_c) AᴴWA S_c, by a Toeplitz kernel or by two transforms, whichever is cheaper."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import devres
+from devres.nufft import host
+from devres.nufft.job import Pin, is_capturing, plain_values, run_transform
+from devres.nufft.recipe import Recipe, recipe_for
+from devres.nufft.settings import MAX_MODES, Settings
+from devres.nufft.store import Store
+from devres.nufft.toeplitz import (
+    Tally,
+    convolve_with_torch,
+    kernel_dtype,
+    padded_shape,
+    source_nbytes,
+)
+from devres.nufft.transform import is_out_of_memory
+from devres.nufft.workspace import layout_for
+
+# Elements of work memory per chunk of coils. A device needs large chunks to be kept busy.
+_HOST_CHUNK, _DEVICE_CHUNK = 2**15, 2**24
+# Up to this many modes the method never changes between calls: little is at stake, and finite
+# differences, as in gradcheck, would magnify the step from one approximation to the other.
+_MOST_MODES_WITHOUT_TALLY = 1024
+
+
+class _Costs(NamedTuple):
+    """Rough times in nanoseconds, fitted on one CPU core. Only their ratios matter."""
+
+    saving_per_image: float
+    kernel: float
+
+
+@functools.lru_cache(maxsize=256)
+def _costs(shape: tuple[int, ...], count: int, eps: float, backend: str) -> _Costs:
+    def fft(size: float) -> float:
+        return 0.22 * size * math.log2(size + 1)
+
+    def transform(modes: int) -> float:
+        width = 2 - math.log10(eps)
+        spreading = count * (20 + (1.5, 0.7, 0.45)[ndim - 1] * width**ndim)
+        slowness = 1.5 if backend == "finufft" else 1.0
+        return 20_000 + slowness * (spreading + 2 * fft(1.35**ndim * modes))
+
+    ndim, modes, padded = len(shape), math.prod(shape), math.prod(padded_shape(shape))
+    convolution = 10_000 + 2 * (1.0, 0.75, 0.6)[ndim - 1] * fft(padded)
+    kernel = 500_000 + 40 * count + transform(padded // 2) + 2 * fft(padded)
+    return _Costs(2 * transform(modes) - convolution, kernel)
+
+
+def run_normal(
+    store: Store,
+    settings: Settings,
+    x: Tensor,
+    weights: Tensor | None,
+    maps: Tensor | None,
+    pin: Pin,
+) -> Tensor:
+    """Compute it for tensors that have memory of their own. Autograd sees nothing."""
+    points = pin.points()
+    shape, count = settings.shape, points.shape[-1]
+    images = x.numel() and x.numel() // math.prod(shape) * (1 if maps is None else len(maps))
+    if not (images and count):
+        return x.new_zeros(x.shape)
+
+    x = plain_values(x)
+    maps = None if maps is None else plain_values(maps)
+    recipe = recipe_for(2, settings, x.dtype, x.device, 1, count + math.prod(shape))
+    if _fits_and_saves(recipe, x, points, weights, images):
+        with store.tallies.use(x, shape, points, weights) as (tally, snapshot, _):
+            pin.keep(snapshot)
+        if _wants_kernel(store, tally, recipe, x, count, images):
+            try:
+                return _by_kernel(store, settings, recipe, x, points, weights, maps, images)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                tally.kernel_failed = True
+
+    factor = None if weights is None else weights.detach().to(x.device, x.dtype.to_real())
+
+    def by_transforms(coils: Tensor) -> Tensor:
+        samples = run_transform(store, settings, 2, coils, points, pin=pin)
+        if factor is not None:
+            samples.mul_(factor)
+        return run_transform(store, settings, 1, samples, points, pin=pin)
+
+    return _in_chunks(by_transforms, x, maps, shape, count + math.prod(shape))
+
+
+def _fits_and_saves(
+    recipe: Recipe, x: Tensor, points: Tensor, weights: Tensor | None, images: int
+) -> bool:
+    shape = recipe.shape
+    size = math.prod(padded_shape(shape))
+    costs = _costs(shape, points.shape[-1], recipe.eps, recipe.backend)
+    if costs.saving_per_image <= 0 or size > MAX_MODES:
+        return False
+    budget = devres.registry.budget(x.device)
+    if budget is None:
+        return True
+    nbytes = size * kernel_dtype(shape, x.dtype, x.device).itemsize
+    if x.is_cpu:
+        nbytes += layout_for(shape, x.dtype, images).nbytes
+    return bool(nbytes + 2 * source_nbytes(points, weights) <= budget)
+
+
+def _wants_kernel(
+    store: Store, tally: Tally, recipe: Recipe, x: Tensor, count: int, images: int
+) -> bool:
+    """Build the kernel once doing without has cost as much as building it.
+
+    Whatever the caller does next, the total is then within twice the best possible.
+    """
+    if tally.kernel_failed:
+        return False
+    tally.calls += 1
+    if tally.wants_kernel or is_capturing(x):
+        return tally.wants_kernel
+    tally.images += images
+    costs = _costs(recipe.shape, count, recipe.eps, recipe.backend)
+    previous = store.latest_tally.get(x.device)
+    store.latest_tally[x.device] = tally
+    tally.wants_kernel = (
+        tally.images * costs.saving_per_image >= costs.kernel
+        or math.prod(recipe.shape) <= _MOST_MODES_WITHOUT_TALLY
+        or torch.are_deterministic_algorithms_enabled()
+        # A later build would stall a device that seemed warm. So there it is done at once,
+        # unless the last points were used only once.
+        or (not x.is_cpu and (previous is None or previous.calls > 1))
+    )
+    return tally.wants_kernel
+
+
+def _by_kernel(
+    store: Store,
+    settings: Settings,
+    recipe: Recipe,
+    x: Tensor,
+    points: Tensor,
+    weights: Tensor | None,
+    maps: Tensor | None,
+    images: int,
+) -> Tensor:
+    shape, fft_order = settings.shape, settings.fft_order
+    with store.kernels.use(x, recipe, settings.scale**2, points, weights) as (kernel, _):
+        if not x.is_cpu:
+            convolve = functools.partial(convolve_with_torch, kernel, fft_order=fft_order)
+            return _in_chunks(convolve, x, maps, shape, kernel.numel())
+        host.require_memory(x.nbytes, "The result of `normal`")
+        out = x.new_empty(x.shape)
+        with store.workspaces.use(x, layout_for(shape, x.dtype, images)) as workspace:
+            workspace.apply(
+                kernel.numpy(),
+                x.numpy().reshape(-1, *shape),
+                None if maps is None else maps.numpy(),
+                out.numpy().reshape(-1, *shape),
+                fft_order,
+            )
+    return out
+
+
+def _in_chunks(
+    apply: Callable[[Tensor], Tensor],
+    x: Tensor,
+    maps: Tensor | None,
+    shape: tuple[int, ...],
+    work_per_image: int,
+) -> Tensor:
+    """Σ_c conj(maps[c]) · apply(maps[c] · x), in work memory that does not grow with the coils."""
+    size = max(1, (_HOST_CHUNK if x.is_cpu else _DEVICE_CHUNK) // work_per_image)
+    step = size if maps is None else max(1, size // len(maps))
+    out = x.new_zeros(x.shape)
+    chunks = zip(x.view(-1, *shape).split(step), out.view(-1, *shape).split(step), strict=True)
+    for images, total in chunks:
+        if maps is None:
+            total.copy_(apply(images))
+            continue
+        for coils in maps.split(size):
+            total.add_(apply(images.unsqueeze(1) * coils).mul_(coils.conj()).sum(1))
+    return out

@@ -1,0 +1,71 @@
+"""The resources behind one `Nufft`, or behind the functions, and how a compiled graph finds them."""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from devres.nufft.toeplitz import NormalTallies, Tally, ToeplitzKernels
+from devres.nufft.transform import NufftPlans
+from devres.nufft.workspace import ToeplitzWorkspaces
+
+_numbers = itertools.count(1)
+_stores: "weakref.WeakValueDictionary[int, Store]" = weakref.WeakValueDictionary()
+
+
+class Store(nn.Module):
+    """Every plan in it is keyed on the points, so the wrong store costs time and nothing else.
+
+    Saved models name this class. Its saved state is settings alone, so that the resources
+    within are free to change.
+    """
+
+    def __init__(self, source_check: str = "content") -> None:
+        super().__init__()
+        self.transforms = NufftPlans()
+        self.tallies = NormalTallies()
+        self.kernels = ToeplitzKernels()
+        self.workspaces = ToeplitzWorkspaces()
+        self.source_check = source_check
+        self.latest_tally: dict[torch.device, Tally] = {}
+
+        # torch.compile would specialise on an int, and so recompile for each module; a tensor
+        # is an input of the graph. Replicas inherit the handle, as they do the plans.
+        self.number = next(_numbers)
+        self.handle = handle_for(self.number)
+        _stores[self.number] = self
+
+    @property
+    def source_check(self) -> str:
+        return self.transforms.source_check
+
+    @source_check.setter
+    def source_check(self, value: Any) -> None:
+        for resource in self.transforms, self.tallies, self.kernels:
+            resource.source_check = value
+        self.trusts_versions = value == "version"
+
+    def __getstate__(self) -> dict[str, Any]:
+        limits = {name: resource.max_plans for name, resource in self.named_children()}
+        return {"source_check": self.source_check, "max_plans": limits, "training": self.training}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Store.__init__(self, state["source_check"])
+        self.train(state["training"])
+        for name, resource in self.named_children():
+            resource.max_plans = state["max_plans"].get(name, resource.max_plans)
+
+
+def handle_for(number: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(number, device="cpu")
+
+
+def find_store(handle: Tensor | None) -> Store:
+    """Without a handle, or once its module is gone, the store that the functions share."""
+    return SHARED if handle is None else _stores.get(int(handle), SHARED)
+
+
+SHARED = Store()

@@ -1,0 +1,153 @@
+"""AᴴWA as a convolution: its kernel, and the record that decides when to build one.
+
+Entry (n, n') of AᴴWA is t[n - n'], where t[m] = Σ_j w_j exp(-sign·i·k_j·m). On a grid of at
+least 2N - 1 the convolution may wrap around, so it is a product in Fourier space, and since
+t[-m] is the conjugate of t[m], the factor is real.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import devres
+from devres.nufft import host
+from devres.nufft.recipe import Recipe
+from devres.nufft.settings import check_finite
+from devres.nufft.transform import Transform, is_out_of_memory
+
+# NumPy multiplies by a complex array twice as fast as by a real one, while it stays in cache.
+_MOST_COMPLEX_KERNEL_SIZE = 2**19
+
+
+@functools.lru_cache(maxsize=256)
+def padded_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(2 * _smooth_size(size) for size in shape)
+
+
+def _smooth_size(least: int) -> int:
+    """The first size from `least` on with no prime factor above 5, which FFTs are fastest on."""
+    exponents = range(least.bit_length() + 1)
+    odd_parts = (3**threes * 5**fives for threes in exponents for fives in exponents)
+    return min(odd << ((least - 1) // odd).bit_length() for odd in odd_parts)
+
+
+def kernel_dtype(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    small = device.type == "cpu" and math.prod(padded_shape(shape)) <= _MOST_COMPLEX_KERNEL_SIZE
+    return dtype if small else dtype.to_real()
+
+
+def build_kernel(recipe: Recipe, scale: float, points: Tensor, weights: Tensor | None) -> Tensor:
+    """The factor in Fourier space, for unnormalised FFTs in both directions.
+
+    `recipe` is that of the operator's type 2 transform. On the CPU the last two axes are
+    swapped, which is the order in which `Workspace` meets them.
+    """
+    device, shape = points.device, recipe.shape
+    dtype = kernel_dtype(shape, recipe.dtype, device)
+    points = torch.atleast_2d(points.cpu() if recipe.on_host else points)
+    check_finite(points)
+    if device.type == "cpu" and len(shape) > 1:
+        shape = (*shape[:-2], shape[-1], shape[-2])
+        points = torch.cat([points[:-2], points[-2:].flip(0)])
+    padded = padded_shape(shape)
+    if points.is_cpu:
+        host.require_memory(2 * math.prod(padded) * recipe.dtype.itemsize, "The Toeplitz kernel")
+
+    # By symmetry the last axis needs only m >= 0: N modes, shifted by a phase to start at 0.
+    # This is the conjugate of t, whose inverse FFT equals the FFT of t.
+    phase = points[-1].double() * (recipe.sign * (shape[-1] // 2))
+    values = torch.complex(phase.cos(), phase.sin()).to(recipe.dtype)
+    values *= scale if weights is None else weights.to(values.device, values.real.dtype) * scale
+    half = (*padded[:-1], shape[-1])
+    one_off = recipe._replace(kind=1, shape=half, fft_order=True, batch=1, on_host=False)
+    transform = Transform(one_off, points)
+    try:
+        lags = transform(1, values, half)
+        if lags.is_cuda:
+            torch.cuda.current_stream(device).synchronize()  # before the plan's memory is freed
+    finally:
+        transform.close()
+    lags = torch.fft.fftshift(lags, -1)
+    kernel: Tensor = torch.fft.irfftn(lags, s=padded)
+    return kernel.to(dtype).contiguous().to(device)
+
+
+class Kernel(NamedTuple):
+    values: Tensor
+    nbytes: int
+
+
+class ToeplitzKernels(devres.DeviceResource):
+    """Used as `use(data, recipe, scale, points, weights)`, where weights may be None."""
+
+    shareable = True
+
+    def build(
+        self,
+        device: torch.device,
+        recipe: Recipe,
+        scale: float,
+        points: Tensor,
+        weights: Tensor | None,
+    ) -> Kernel:
+        values = build_kernel(recipe, scale, points, weights)
+        return Kernel(values, values.nbytes + source_nbytes(points, weights))
+
+    def plan_nbytes(self, plan: Kernel) -> int:
+        return plan.nbytes
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return is_out_of_memory(error)
+
+
+class Tally:
+    """How much `normal` has done with one set of points and weights.
+
+    Threads may lose each other's counts, which only delays a kernel.
+    """
+
+    calls = 0
+    images = 0
+    wants_kernel = False
+    kernel_failed = False
+
+
+class Tallied(NamedTuple):
+    tally: Tally
+    points: Tensor
+    nbytes: int
+
+
+class NormalTallies(devres.DeviceResource):
+    """Used as `use(data, shape, points, weights)`. Being a resource, it notices every edit."""
+
+    shareable = True
+
+    def build(
+        self, device: torch.device, shape: tuple[int, ...], points: Tensor, weights: Tensor | None
+    ) -> Tallied:
+        return Tallied(Tally(), points, source_nbytes(points, weights))
+
+    def plan_nbytes(self, plan: Tallied) -> int:
+        return plan.nbytes
+
+
+def source_nbytes(points: Tensor, weights: Tensor | None) -> int:
+    return points.nbytes + (0 if weights is None else weights.nbytes)
+
+
+def convolve_with_torch(kernel: Tensor, images: Tensor, fft_order: bool) -> Tensor:
+    """Axis by axis, so that no FFT is spent on rows that are all padding or will be cut."""
+    axes = range(-kernel.ndim, 0)
+    shape = images.shape
+    if fft_order:
+        images = torch.fft.fftshift(images, tuple(axes))
+    for axis in axes:
+        images = torch.fft.fft(images, kernel.shape[axis], axis)
+    images.mul_(kernel)
+    for axis in reversed(axes):
+        images = torch.fft.ifft(images, dim=axis, norm="forward").narrow(axis, 0, shape[axis])
+    return torch.fft.ifftshift(images, tuple(axes)) if fft_order else images

@@ -1,0 +1,63 @@
+"""Every private torch name that devres.nufft uses. Checked on torch 2.11 and 2.13."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_has_storage = torch._C._has_storage
+
+are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_wrapped_by_transform: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+# The vmap behind `is_grads_batched=True` and `vectorize=True`, older than torch.vmap.
+is_batched_by_old_vmap: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, dispatch mode or torch.func transform needs to see each operation."""
+    return bool(are_transforms_active() or _count_dispatch_modes() or _is_jit_tracing())
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for subclasses, the wrappers of either vmap, and autograd's symbolic zeros."""
+    kind = type(tensor)
+    return (
+        (kind is Tensor or kind is nn.Parameter)
+        and _has_storage(tensor)
+        and not tensor._is_zerotensor()
+    )
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def forward_mode_enabled() -> AbstractContextManager[Any]:
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def edit_count(tensor: Tensor) -> int | None:
+    """None for an inference tensor, which keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+Conversion = Callable[[Tensor], Tensor]
+
+
+class AmendsConversions(nn.Module):
+    """A module that has a say in what `.to()`, `.half()` and their like do to its tensors."""
+
+    def _amend(self, convert: Conversion) -> Conversion:
+        return convert
+
+    def _apply(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
+        return super()._apply(self._amend(fn), *args, **kwargs)
