@@ -88,11 +88,11 @@ class Layout:
 
 
 def _is_native(cls: type) -> bool:
-    return (
-        not cls.__flags__ & _HEAP_TYPE
-        or bool(cls.__flags__ & _IMMUTABLE_TYPE)
-        or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
-    )
+    """Whether the class is written in C and has state there, which a mere mixin has not."""
+    if isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType):
+        return True
+    in_c = not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+    return in_c and cls.__basicsize__ > object.__basicsize__
 
 
 def _kind_and_python_classes(cls: type) -> tuple[Kind, list[type]]:

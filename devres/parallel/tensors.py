@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from devres.parallel import torch_private
 
 # Below this size, starting a transfer costs more than the transfer.
-_SMALL_BYTES = 64 * 2**10
+_SMALL_BYTES = 32 * 2**10
+# Keeps a pack under the 10 MiB that torch's own broadcast sets aside.
+_PACK_LENGTH = 256
 
 
 def broadcast(tensors: Sequence[Tensor], devices: list[int], detach: bool) -> list[list[Tensor]]:
@@ -32,21 +34,39 @@ def broadcast(tensors: Sequence[Tensor], devices: list[int], detach: bool) -> li
 
 
 def _copy(tensors: Sequence[Tensor], devices: list[int]) -> list[list[Tensor]]:
-    if not tensors:
-        return [[] for _ in devices]
-    complex_indices = [index for index, tensor in enumerate(tensors) if tensor.is_complex()]
-    real = list(tensors)
-    for index in complex_indices:
-        real[index] = torch.view_as_real(real[index].resolve_conj())
-    _, *others = torch_private.broadcast_coalesced(real, devices)
-    for copies in others:
-        for index in complex_indices:
-            pairs = copies[index]
-            # After a real tensor of odd length in the same transfer, pairs are misaligned.
-            copies[index] = torch.view_as_complex(
-                pairs.clone() if pairs.storage_offset() % 2 else pairs
-            )
-    return [list(tensors), *others]
+    rows = [list(tensors) for _ in devices]
+    packs, singles = _packs(tensors)
+    for pack in packs:
+        group = [tensors[index] for index in pack]
+        copies = _transfer([torch_private.flatten(group)], devices)
+        for row, (flat,) in zip(rows[1:], copies, strict=True):
+            _put(row, pack, torch_private.unflatten(flat, group))
+    for index in [index for index in singles if not tensors[index].numel()]:
+        singles.remove(index)  # torch's broadcast would forget its shape
+        for row, device in zip(rows[1:], devices[1:], strict=True):
+            row[index] = tensors[index].to(torch.device(tensors[index].device.type, device))
+    for group_indices in _split_complex(singles, tensors):
+        copies = _transfer([tensors[index] for index in group_indices], devices)
+        for row, moved in zip(rows[1:], copies, strict=True):
+            _put(row, group_indices, moved)
+    return rows
+
+
+def _transfer(tensors: list[Tensor], devices: list[int]) -> list[list[Tensor]]:
+    """Copies for every device but the first, of tensors that are all real or all complex."""
+    if not tensors[0].is_complex():
+        return torch_private.broadcast_coalesced(tensors, devices)[1:]
+    pairs = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
+    rows = torch_private.broadcast_coalesced(pairs, devices)[1:]
+    return [[torch.view_as_complex(pair).data for pair in row] for row in rows]
+
+
+def _split_complex(indices: list[int], tensors: Any) -> list[list[int]]:
+    """Complex tensors travel as pairs of reals, which a real tensor before them could misalign."""
+    groups = defaultdict(list)
+    for index in indices:
+        groups[tensors[index].is_complex()].append(index)
+    return list(groups.values())
 
 
 class _Broadcast(torch.autograd.Function):
@@ -73,44 +93,50 @@ class _Broadcast(torch.autograd.Function):
                 complete[index] = terms
             elif terms:
                 sums[index] = sum((term.to(home) for term in terms[1:]), terms[0].to(home))
-        # Complex sums travel apart, so that their pairs stay aligned.
-        for is_complex in (False, True):
-            group = {
-                i: terms for i, terms in complete.items() if terms[0].is_complex() == is_complex
-            }
-            if group:
-                by_device = list(zip(*group.values(), strict=True))
-                totals = torch_private.sum_over_devices(home.index, by_device)
-                for index, total in zip(group, totals, strict=True):
-                    sums[index] = total
+        for group in _split_complex(list(complete), gradients):
+            by_device = list(zip(*(complete[index] for index in group), strict=True))
+            _put(sums, group, torch_private.sum_over_devices(home.index, by_device))
         return None, *sums
 
 
 def snapshots(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
     """Each device's private, detached copies of tensors that may be anywhere."""
-    groups: dict[Any, list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        groups[(tensor.device, tensor.dtype) if _can_be_packed(tensor) else index].append(index)
-    copies: list[list[Any]] = [[None] * len(tensors) for _ in devices]
+    rows = [list(tensors) for _ in devices]
+    packs, singles = _packs(tensors)
     with torch.inference_mode(False), torch.no_grad():
-        for indices in groups.values():
-            group = [tensors[index] for index in indices]
-            packed = torch_private.flatten(group) if len(group) > 1 else group[0].detach()
-            for device, row in zip(devices, copies, strict=True):
-                moved = packed.to(device, copy=True)
-                if len(group) == 1:
-                    row[indices[0]] = moved
-                    continue
-                for index, view in zip(indices, torch_private.unflatten(moved, group), strict=True):
-                    row[index] = view.data  # unlike a view, it has a version counter of its own
-    return copies
+        for pack in packs:
+            group = [tensors[index] for index in pack]
+            flat = torch_private.flatten(group)
+            for row, device in zip(rows, devices, strict=True):
+                _put(row, pack, torch_private.unflatten(flat.to(device, copy=True), group))
+        for index in singles:
+            for row, device in zip(rows, devices, strict=True):
+                row[index] = tensors[index].detach().to(device, copy=True)
+    return rows
 
 
-def _can_be_packed(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested)
-        and 0 < tensor.nbytes <= _SMALL_BYTES
-        and tensor.is_contiguous()
-    )
+def _packs(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[int]]:
+    """The indices of small tensors that can travel in one buffer, and those of all the others."""
+    groups, singles = defaultdict(list), []
+    for index, tensor in enumerate(tensors):
+        if (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.layout is torch.strided
+            and 0 < tensor.nbytes <= _SMALL_BYTES
+            and tensor.is_contiguous()
+            and not tensor.is_quantized
+        ):
+            groups[tensor.device, tensor.dtype].append(index)
+        else:
+            singles.append(index)
+    packs = [
+        group[start : start + _PACK_LENGTH]
+        for group in groups.values()
+        for start in range(0, len(group), _PACK_LENGTH)
+    ]
+    return packs, singles
+
+
+def _put(row: list[Any], indices: list[int], values: Sequence[Tensor]) -> None:
+    for index, value in zip(indices, values, strict=True):
+        row[index] = value

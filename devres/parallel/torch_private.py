@@ -228,4 +228,6 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[attr-defined]
+    """Pieces that autograd does not know to be views, so that each has its own version counter."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return torch._C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[attr-defined]
