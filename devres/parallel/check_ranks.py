@@ -59,7 +59,7 @@ def describe_resources(module: nn.Module) -> Attributes:
     return {
         path: {name: Value(digests.of(value), _show(value)) for name, value in _plain_state(each)}
         for path, each in inventory.modules
-        if PLAN_CACHE in vars(each)
+        if PLAN_CACHE in vars(each) or _is_nufft(each)
     }
 
 
@@ -99,8 +99,16 @@ def _name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"
 
 
+def _is_nufft(module: nn.Module) -> bool:
+    """It keeps the settings of its resources. It is found by name, to import no NUFFT code."""
+    return any(base.__module__ == "devres.nufft.module" for base in type(module).__mro__)
+
+
 def _plain_state(resource: nn.Module) -> Iterator[tuple[str, Any]]:
     """A plan may also depend on the attributes of children. Resources among them speak alone."""
+    if _is_nufft(resource):
+        yield from _plain(resource).items()
+        return
     pending, seen = [("", resource)], {id(resource)}
     for path, module in pending:
         yield from ((join(path, name), value) for name, value in _plain(module).items())

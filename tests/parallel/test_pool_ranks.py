@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import devres
+from devres.nufft import Nufft
 from tests.parallel.pool_modules import Calls, Planned, ScalePlan, numbered
 from tests.parallel.ranks import Ranks
 
@@ -123,13 +124,14 @@ def test_a_data_loader_is_divided_without_loading_twice(rank):
 
 @ranks.test
 def test_a_shuffling_loader_follows_the_order_of_rank_0(rank):
-    def loader(seed, **options):
+    def loader(seed, batch_size, **options):
         generator = torch.Generator().manual_seed(seed)
-        return DataLoader(Recorded(30), 4, shuffle=True, generator=generator, **options)
+        return DataLoader(Recorded(30), batch_size, shuffle=True, generator=generator, **options)
 
     with pool_of(lambda x: x) as pool, warnings.catch_warnings(action="ignore"):
-        results = list(pool.map(loader(rank, num_workers=1)))
-    torch.testing.assert_close(results, on_rank_0(rank, loader(0)))
+        for batch_size, workers in ((4, 1), (None, 0)):
+            results = list(pool.map(loader(rank, batch_size, num_workers=workers)))
+            torch.testing.assert_close(results, on_rank_0(rank, loader(0, batch_size)))
 
 
 @ranks.test
@@ -305,6 +307,7 @@ def test_check_names_resources_whose_plain_attributes_differ(rank):
     )
     alike.register_buffer("points", torch.tensor(rank))
     alike.max_plans = rank + 1
+    operators = [Nufft(torch.rand(1, 4), 8) for _ in range(rank + 1)]
     different = {
         "number": Filter(eps=1e-6 if rank == 1 else 1e-4),
         "tensor": Filter(points=torch.arange(2000.0).index_fill(0, torch.tensor(999), rank)),
@@ -312,9 +315,10 @@ def test_check_names_resources_whose_plain_attributes_differ(rank):
         "child": Filter(inner=nn.Softmax(dim=rank)),
         "closure": devres.resource(scaled(rank)),
         "partial": devres.resource(functools.partial(ScalePlan, torch.tensor(rank))),
+        "nufft": Nufft(torch.zeros(1, 4), 8, sign=1 if rank else -1),
         "extra": Filter(**{"only": 1} if rank == 0 else {}),
     }
-    model = nn.ModuleDict({"alike": alike, "deep": nn.ModuleDict(different)})
+    model = nn.ModuleDict({"alike": alike, "op": operators[-1], "deep": nn.ModuleDict(different)})
     model.rank = rank
     local = devres.check(model)
     findings = {f.path: f for f in devres.check(model, distributed=True) if f not in local}

@@ -1,0 +1,121 @@
+"""Activation checkpointing, the meta device, offloading and torch.compile."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import devres
+from tests.frameworks.network import (
+    TOLERANCE,
+    Plain,
+    assert_computes_like,
+    assert_trained_like_one_plain_process,
+    data,
+    loss_of,
+    network,
+    optimizer_for,
+    train,
+)
+from tests.parallel.pool_modules import Planned, count_builds
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:1"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(device, reentrant):
+    model = network(0).to(device)
+
+    def checkpointed(x):
+        return checkpoint(model[1:], model[0](x), use_reentrant=reentrant)
+
+    train(checkpointed, data().to(device), optimizer_for(model, fused=device == "cpu"))
+    assert count_builds(model[1].own) == len(data())  # Recomputing builds nothing.
+    assert_trained_like_one_plain_process(model, device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:1"])
+@pytest.mark.parametrize("source_check", ["content", "version"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_construction_on_the_meta_device(device, source_check, assign):
+    with torch.device("meta"):
+        model = network(1, source_check=source_check)
+    state = network(0, Plain).to(device).state_dict()
+    if not assign:
+        model.to_empty(device=device)
+    model.load_state_dict(state, assign=assign)
+    train(model, data().to(device), optimizer_for(model, fused=False))
+    assert_trained_like_one_plain_process(model, device)
+
+
+def test_accelerates_offloading(devices):
+    from accelerate import cpu_offload
+
+    model = network(0)
+    # A resource is used, not called, so its tensors must be loaded with its owner's.
+    cpu_offload(model, devices[1], offload_buffers=True, preload_module_classes=["Planned"])
+    for _ in range(2):
+        assert model[1].own.gain.is_meta
+        assert_computes_like(model, network(0, Plain), devices[1])
+    assert count_builds(model[1].own) == 1
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(("backend", "device"), [("aot_eager", "sim:1"), ("inductor", "cpu")])
+def test_compiling_a_model_with_its_own_resources(backend, device, fresh_compiler):
+    model = network(0).to(device)
+    compiled = torch.compile(model, backend=backend)
+    train(compiled, data().to(device), optimizer_for(model, fused=device == "cpu"))
+    assert_trained_like_one_plain_process(compiled, device)
+
+
+def test_a_compiled_module_follows_edits_and_devices_in_a_pool(devices, fresh_compiler):
+    module = Planned(torch.tensor([2.0]))
+    with devres.Pool(torch.compile(module, backend="aot_eager"), devices[:2]) as pool:
+        for factor in (2.0, 5.0):
+            module.factors.data.fill_(factor)
+            assert [y.item() for y in pool.map(torch.ones(12, 1))] == [factor] * 12
+
+
+def test_the_recipe_for_fullgraph(fresh_compiler):
+    page = (ROOT / "docs" / "devices.md").read_text()
+    (recipe,) = [
+        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "custom_op" in code
+    ]
+    names = {"__name__": __name__}
+    exec(recipe, names)
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def assert_matches_the_matrix(model, compiled):
+        x = torch.randn(5, 8, dtype=torch.float64, requires_grad=True)
+        expected = x @ torch.linalg.inv(model.matrix)
+        torch.testing.assert_close(compiled(x), expected, **TOLERANCE)
+        gradients = [
+            torch.autograd.grad(loss_of(y), (x, model.matrix)) for y in (compiled(x), expected)
+        ]
+        torch.testing.assert_close(*gradients, **TOLERANCE)
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    models = [names["Unmix"](torch.eye(8).double() * 4 + torch.rand(8, 8)) for _ in range(12)]
+    for model in models:
+        assert_matches_the_matrix(model, torch.compile(model, fullgraph=True, backend=counting))
+    assert len(graphs) == 1
+
+    model = copy.deepcopy(models[0])
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        assert_matches_the_matrix(model, compiled)
+        model.matrix.data.mul_(2)
