@@ -19,28 +19,27 @@ from torch.autograd import forward_ad
 
 from devres.nufft import torch_private
 from devres.nufft.job import Job
-from devres.nufft.operators import compute_normal, compute_transform, transform_by_operator
+from devres.nufft.operators import compute_normal, compute_transform, normal_by_operator, transform_by_operator
+
+# The only one that torch has. It must be named, as a compiled graph leaves the default unset.
+_DUAL_LEVEL = 0
 
 
 def needs_derivative(tensor: Tensor | None) -> bool:
-    """Also true under vmap, whose wrapper hides whether the tensor within needs one."""
+    """Also true where one cannot tell, as under vmap, whose wrapper hides the tensor within."""
     if tensor is None:
         return False
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    if torch_private.is_wrapped_by_transform(tensor):
+    if torch_private.is_wrapped_by_transform(tensor) or _needs_operator(tensor):
         return True
-    return torch_private.is_in_forward_mode() and (
-        torch_private.is_batched_by_old_vmap(tensor)
-        or forward_ad.unpack_dual(tensor).tangent is not None
-    )
+    return forward_ad.unpack_dual(tensor, level=_DUAL_LEVEL).tangent is not None
 
 
 def transform(
     job: Job, kind: int, data: Tensor, points: Tensor | None, targets: Tensor | None = None
 ) -> Tensor:
-    if torch_private.is_batched_by_old_vmap(data):
-        # It would drop a function's history, but calls an operator on each example in turn.
+    if _needs_operator(data):
         return transform_by_operator(job, kind, data, points, targets)
     if torch_private.are_transforms_active() or any(map(needs_derivative, (data, points, targets))):
         result: Tensor = _Transform.apply(data, points, targets, job, kind)
@@ -50,11 +49,20 @@ def transform(
 
 def normal(job: Job, x: Tensor, weights: Tensor | None, maps: Tensor | None) -> Tensor:
     """For a pinned job, and points, weights and maps that need no derivative."""
-    needs_rules = torch_private.are_transforms_active() or needs_derivative(x)
-    if needs_rules and not torch_private.is_batched_by_old_vmap(x):
+    if _needs_operator(x):
+        return normal_by_operator(job, x, weights, maps)
+    if torch_private.are_transforms_active() or needs_derivative(x):
         result: Tensor = _Normal.apply(x, weights, maps, job)
         return result
     return compute_normal(job, x, weights, maps)
+
+
+def _needs_operator(data: Tensor) -> bool:
+    """The old vmap drops an autograd function's history, and torch.jit.trace cannot record ours.
+
+    Both handle an operator, whose autograd kernel then leads back here.
+    """
+    return torch_private.is_batched_by_old_vmap(data) or torch_private.is_jit_tracing()
 
 
 class _Transform(torch.autograd.Function):
@@ -160,7 +168,7 @@ def _reversed(job: Job) -> Job:
 
 
 def _primal(tensor: Any) -> Any:
-    return None if tensor is None else forward_ad.unpack_dual(tensor).primal
+    return None if tensor is None else forward_ad.unpack_dual(tensor, level=_DUAL_LEVEL).primal
 
 
 def _mode_numbers(job: Job, like: Tensor) -> Iterator[Tensor]:

@@ -31,7 +31,8 @@ def transform(
     if (
         isinstance(owner, Store)
         and can_run_directly(data, points)
-        and not (needs_derivative(data) or needs_derivative(points))
+        and not ((data.requires_grad or points.requires_grad) and torch.is_grad_enabled())
+        and not torch_private.is_in_forward_mode()
     ):
         return run_transform(owner, settings, kind, data, points)
     job, history = _start(owner, trusts_versions, settings, data, points)
@@ -92,7 +93,7 @@ def normal(
                 weights = weights.unflatten(0, (len(weights), *(1,) * (samples.ndim - 2)))
             samples = samples * weights.to(x.device, x.dtype)
         coils = derivatives.transform(job, 1, samples, history)
-    return coils if maps is None else (coils * maps.conj()).sum(-ndim - 1)
+    return coils if maps is None else (coils * maps.conj_physical()).sum(-ndim - 1)
 
 
 def _start(
@@ -158,5 +159,13 @@ def _normal_with_autograd(*inputs: Any) -> Any:
     return normal(handle, False, Settings(tuple(shape), *others), x, points, weights, maps)
 
 
+def _snapshot_with_autograd(points: Tensor) -> Any:
+    if needs_derivative(points):
+        return points.clone()
+    with torch_private.below_autograd():
+        return ops.snapshot(points)
+
+
+library.impl("snapshot", _snapshot_with_autograd, "Autograd")
 library.impl("transform", _transform_with_autograd, "Autograd")
 library.impl("normal", _normal_with_autograd, "Autograd")

@@ -13,7 +13,7 @@ from devres.nufft.job import Job, Pin, result_shape, run_transform
 from devres.nufft.normal import run_normal
 from devres.nufft.settings import cached_settings
 from devres.nufft.store import find_store
-from devres.nufft.torch_private import has_own_memory, is_intercepted
+from devres.nufft.torch_private import below_autograd, has_own_memory, is_intercepted
 
 _SETTINGS = "SymInt[] shape, float? eps, int sign, bool fft_order, str? norm, str backend"
 # A replayed CUDA graph would skip the check that the points are unchanged.
@@ -102,7 +102,7 @@ def _traceable(pin: Pin) -> Tensor:
     if pin.snapshot is None:
         if pin.trusts_versions and pin.source.is_cuda and not has_own_memory(pin.source):
             return pin.source  # comparing a copy would stall; the compiled graph checks versions
-        pin.snapshot = ops.snapshot(pin.source.detach())
+        pin.snapshot = ops.snapshot(pin.source)
     return pin.snapshot
 
 
@@ -113,7 +113,8 @@ def compute_transform(
     given = points if pin is None else pin.source
     if can_run_directly(data, given, targets):
         return run_transform(job.store, job.settings, kind, data, given, targets, pin)
-    return transform_by_operator(job, kind, data, points if pin is None else None, targets)
+    with below_autograd():
+        return transform_by_operator(job, kind, data, points if pin is None else None, targets)
 
 
 def transform_by_operator(
@@ -130,5 +131,11 @@ def compute_normal(job: Job, x: Tensor, weights: Tensor | None, maps: Tensor | N
     assert pin is not None
     if can_run_directly(x, pin.source, weights, maps):
         return run_normal(job.store, job.settings, x, weights, maps, pin)
-    result: Tensor = ops.normal(x, _traceable(pin), weights, maps, job.handle, *job.settings)
+    with below_autograd():
+        return normal_by_operator(job, x, weights, maps)
+
+
+def normal_by_operator(job: Job, x: Tensor, weights: Tensor | None, maps: Tensor | None) -> Tensor:
+    assert job.pin is not None
+    result: Tensor = ops.normal(x, _traceable(job.pin), weights, maps, job.handle, *job.settings)
     return result

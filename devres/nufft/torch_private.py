@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
 
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_wrapped_by_transform: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 # The vmap behind `is_grads_batched=True` and `vectorize=True`, older than torch.vmap.
@@ -20,7 +20,7 @@ is_batched_by_old_vmap: Callable[[Tensor], bool] = torch._C._functorch.is_legacy
 
 def is_intercepted() -> bool:
     """Whether a tracer, dispatch mode or torch.func transform needs to see each operation."""
-    return bool(are_transforms_active() or _count_dispatch_modes() or _is_jit_tracing())
+    return bool(are_transforms_active() or _count_dispatch_modes() or is_jit_tracing())
 
 
 def has_own_memory(tensor: Tensor) -> bool:
@@ -34,6 +34,7 @@ def has_own_memory(tensor: Tensor) -> bool:
 
 
 def is_in_forward_mode() -> bool:
+    """For eager code only: a compiled graph enters forward mode without telling Python."""
     return forward_ad._current_level >= 0
 
 

@@ -25,7 +25,11 @@ class Transform:
         self._library = backends.load(recipe.backend)
         self._spec: Spec | None = None
         self._plans: list[LibraryPlan] = []
-        self.set_points(points, targets)
+        try:
+            self.set_points(points, targets)
+        except BaseException:
+            self.close()
+            raise
 
     def set_points(self, points: Tensor, targets: Tensor | None = None) -> None:
         recipe = self._recipe
