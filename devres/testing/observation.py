@@ -30,7 +30,8 @@ def devices_held_by(plan: Any) -> set[torch.device]:
     """The devices of the tensors that a plan keeps alive, and the one it names as `.device`."""
     named = getattr(plan, "device", None)
     found = {named} if isinstance(named, torch.device) else set()
-    seen, waiting = set(), [plan]
+    seen: set[int] = set()
+    waiting = [plan]
     while waiting and len(seen) < _MAX_OBJECTS_SEARCHED:
         value = waiting.pop()
         if id(value) in seen or isinstance(value, type | types.ModuleType | types.FrameType):

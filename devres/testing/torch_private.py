@@ -1,4 +1,4 @@
-"""Every private torch name that devres.testing uses. Checked on torch 2.13."""
+"""Every private torch name that devres.testing uses. Checked on torch 2.11, 2.13 and 2.14."""
 
 import types
 from collections.abc import Callable, Sequence
@@ -21,7 +21,8 @@ def custom_backend_name() -> str | None:
 
 
 def register_device_module(name: str, module: types.ModuleType) -> None:
-    vars(module)["_is_in_bad_fork"] = lambda: False
+    # Without _lazy_init, torch 2.11 never counts the device as started, and skips synchronize().
+    vars(module).update(_is_in_bad_fork=lambda: False, _lazy_init=lambda: None)
     torch._register_device_module(name, module)
 
 
@@ -47,7 +48,7 @@ def operators_with_cpu_kernels() -> list[str]:
 
 
 def below_autocast() -> AbstractContextManager[Any]:
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
     return torch._C._ExcludeDispatchKeyGuard(keys)
 
 

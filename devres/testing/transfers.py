@@ -47,4 +47,6 @@ def gather(tensors: Sequence[torch.Tensor], dim: int, index: int | None) -> torc
 
 
 def _device(index: int | None) -> torch.device:
+    if index is None:
+        return torch.device("sim")
     return torch.device("cpu") if index == -1 else torch.device("sim", index)

@@ -1,0 +1,93 @@
+"""Learn where to sample k-space, by gradient descent on the points of a NUFFT.
+
+Radial spokes bend to lower the error of reconstructing random ellipses, and are then tested on a
+real head scan. Acquisitions are simulated, and a penalty stands in for a scanner's limits.
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import mri
+import torch
+from torch import nn
+from tqdm import trange
+
+import devres
+from devres.nufft import Nufft
+
+NOISE = 0.01
+STIFFNESS = 3.0
+
+
+class Scanner(nn.Module):
+    """Acquires images along its trajectory, and reconstructs them."""
+
+    def __init__(self, spokes, size):
+        super().__init__()
+        self.spokes = spokes
+        points = nn.Parameter(mri.radial(spokes, 2 * size).flatten(1))
+        self.nufft = Nufft(points, (size, size), norm="ortho")  # Plans follow every optimizer step.
+
+    @property
+    def trajectory(self):
+        return self.nufft.points.unflatten(1, (self.spokes, -1))
+
+    def forward(self, images):
+        kspace = mri.with_noise(self.nufft(images), NOISE)
+        return mri.conjugate_gradients(self.nufft.normal, self.nufft.adjoint(kspace), 8)
+
+
+def learn(scanner, shape, steps):
+    points = scanner.nufft.points
+    optimizer = torch.optim.Adam([points], lr=1.5 / shape[0])
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in trange(steps, desc="Learning"):
+        truth = mri.phantoms(4, shape).to(points.device)
+        error = (scanner(truth) - truth).abs().square().sum() / truth.square().sum()
+        bending = scanner.trajectory.diff(n=2).square().mean()
+        optimizer.zero_grad()
+        (error + STIFFNESS * bending).backward()
+        optimizer.step()
+        schedule.step()
+        with torch.no_grad():
+            points.clamp_(-math.pi, math.pi)
+
+
+@torch.no_grad()
+def evaluate(scanner, truth, name, axes):
+    image = scanner(truth[None])[0]
+    caption = f"{name}: {mri.relative_error(image, truth):.1%} error"
+    print(caption)
+    rows, columns = scanner.trajectory.cpu().numpy().copy()
+    axes[0].plot(columns.T, rows.T, linewidth=0.8)
+    axes[0].set(aspect="equal", xlim=(-3.3, 3.3), ylim=(3.3, -3.3), title=f"{name} (radians)")
+    mri.show(axes[1], image, caption)
+    mri.show(axes[2], image - truth, "Its error, 3 times brighter", white=1 / 3)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=mri.positive, default=64, help="image side (default: 64)")
+    parser.add_argument("--steps", type=mri.positive, default=300, help="(default: 300)")
+    parser.add_argument(
+        "--out", type=Path, default=Path("out/learn_trajectory.png"), help="picture"
+    )
+    options = parser.parse_args(arguments)
+    if options.size < 16:
+        parser.error("--size must be at least 16")
+
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    shape = (options.size, options.size)
+    scanner, truth = Scanner(options.size // 5, options.size).to(device), mri.head(shape).to(device)
+    figure, axes = mri.panels(2, 3, "Learned on ellipses, tested on a head (simulated acquisition)")
+    evaluate(scanner, truth, "Radial", axes[0])
+    learn(scanner, shape, options.steps)
+    evaluate(scanner, truth, "Learned", axes[1])
+    print(devres.registry)
+    mri.save(figure, options.out)
+
+
+if __name__ == "__main__":
+    main()

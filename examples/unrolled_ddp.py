@@ -1,0 +1,154 @@
+"""Train an unrolled reconstruction network under DistributedDataParallel.
+
+It starts one rank per GPU or, without one, two on the CPU. The network learns from random ellipses
+and is tested on a real head scan. All acquisitions are simulated.
+"""
+
+import argparse
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import mri
+import torch
+import torch.distributed as dist
+from torch import nn
+from tqdm import trange
+
+import devres
+from devres.nufft import Nufft
+
+COILS = 4
+NOISE = 0.02
+
+
+class Unrolled(nn.Module):
+    """Alternates a learned denoiser with conjugate gradients that pull back to the samples."""
+
+    def __init__(self, size, cascades=3, channels=16):
+        super().__init__()
+        self.nufft = Nufft(mri.radial(size // 4, size).flatten(1), (size, size), norm="ortho")
+        # As real pairs, which every DDP backend can broadcast.
+        self.register_buffer("map_parts", torch.view_as_real(mri.coil_maps(COILS, (size, size))))
+        self.register_buffer("weights", self.nufft.density_weights())
+        self.cascades = cascades
+        self.log_trust = nn.Parameter(torch.tensor(-1.0))
+        self.denoiser = nn.Sequential(
+            nn.Conv2d(2, channels, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, 2, 3, padding=1),
+        )
+        nn.init.zeros_(self.denoiser[-1].weight)
+        nn.init.zeros_(self.denoiser[-1].bias)
+
+    @property
+    def maps(self):
+        return torch.view_as_complex(self.map_parts)
+
+    def acquire(self, images):
+        return mri.with_noise(self.nufft(self.maps * images[:, None]), NOISE)
+
+    def combine(self, kspace):
+        return (self.maps.conj() * self.nufft.adjoint(self.weights * kspace)).sum(1)
+
+    def normal(self, x):
+        return self.nufft.normal(x, weights=self.weights, maps=self.maps)
+
+    def denoise(self, x):
+        real, imaginary = self.denoiser(torch.stack([x.real, x.imag], 1)).unbind(1)
+        return x + torch.complex(real, imaginary)
+
+    def forward(self, kspace):
+        b, trust = self.combine(kspace), self.log_trust.exp()
+        x = mri.conjugate_gradients(self.normal, b, 4)
+        for _ in range(self.cascades):
+            prior = self.denoise(x)
+            x = mri.conjugate_gradients(
+                lambda v: self.normal(v) + trust * v, b + trust * prior, 2, start=prior
+            )
+        return x
+
+
+def train(rank, ranks, store, options):
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    dist.init_process_group("nccl" if on_gpu else "gloo", store, rank=rank, world_size=ranks)
+    torch.manual_seed(rank)  # Each rank has its own data; DDP gives all of them rank 0's network.
+
+    model = Unrolled(options.size).to(device)
+    parallel = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(parallel.parameters(), lr=5e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
+    head = mri.head((options.size, options.size)).to(device)
+    head_kspace = model.acquire(head[None])
+    if rank == 0:
+        untrained = model(head_kspace).detach()
+        print(f"Untrained network: {mri.relative_error(untrained, head):.1%} error")
+
+    losses = []
+    for _ in trange(options.steps, desc="Training", disable=rank != 0):
+        truth = mri.phantoms(1, (options.size, options.size)).to(device)
+        loss = (parallel(model.acquire(truth)) - truth).abs().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.item())
+
+    mine = nn.utils.parameters_to_vector(model.parameters()).detach()
+    everyones = [torch.empty_like(mine) for _ in range(ranks)]
+    dist.all_gather(everyones, mine)
+    if rank == 0:
+        spread = max(float((theirs - mine).abs().max()) for theirs in everyones)
+        print(f"Largest difference between the networks of {ranks} ranks: {spread}")
+        report(model, head, head_kspace, losses, options.out)
+    del parallel
+    dist.destroy_process_group()
+
+
+@torch.no_grad()
+def report(model, truth, kspace, losses, path):
+    # The baseline is given its best number of iterations, which only the truth can tell.
+    candidates = [
+        mri.conjugate_gradients(model.normal, model.combine(kspace), n) for n in range(25)
+    ]
+    baseline = min(candidates, key=lambda image: mri.relative_error(image, truth))
+
+    figure, axes = mri.panels(1, 4, "Trained on ellipses, tested on a head (simulated acquisition)")
+    mri.show(axes[0, 0], truth, "Truth")
+    results = {"Conjugate gradients": baseline[0], "Unrolled network": model(kspace)[0]}
+    for panel, (name, image) in zip(axes[0, 1:3], results.items(), strict=True):
+        caption = f"{name}: {mri.relative_error(image, truth):.1%} error"
+        print(caption)
+        mri.show(panel, image, caption)
+    axes[0, 3].semilogy(losses, linewidth=0.7)
+    axes[0, 3].set(xlabel="Step", title="Training loss on rank 0")
+    print(devres.registry)
+    mri.save(figure, path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=mri.positive, default=96, help="image side (default: 96)")
+    parser.add_argument("--steps", type=mri.positive, default=300, help="(default: 300)")
+    parser.add_argument("--out", type=Path, default=Path("out/unrolled_ddp.png"), help="picture")
+    options = parser.parse_args()
+    if options.size < 16:
+        parser.error("--size must be at least 16")
+
+    # All ranks are on this machine, so gloo has no reason to listen on the network.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    ranks = torch.cuda.device_count() or 2
+    with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder, "store").as_uri()
+        torch.multiprocessing.spawn(train, (ranks, store, options), ranks)
+
+
+if __name__ == "__main__":
+    main()
