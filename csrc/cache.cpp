@@ -38,9 +38,15 @@ PyObject* retire_if_idle(PyObject* self, PyObject*) {
   return advance(self, entry->stage == Stage::Ready && entry->leases == 0, Stage::Retired);
 }
 
-PyObject* claim(PyObject* self, PyObject*) {
+// Also takes the entry off its shelf's list.
+PyObject* claim(PyObject* self, PyObject* entries) {
+  if (!PyList_CheckExact(entries)) return PyErr_BadArgument(), nullptr;
   Entry* entry = as<Entry>(self);
-  return advance(self, entry->stage == Stage::Retired && entry->leases == 0, Stage::Claimed);
+  if (entry->stage != Stage::Retired || entry->leases != 0) Py_RETURN_FALSE;
+  for (Py_ssize_t i = Py_SIZE(entries); i-- > 0;)
+    if (PyList_GetItem(entries, i) == self && PyList_SetSlice(entries, i, i + 1, nullptr) != 0)
+      return nullptr;
+  return advance(self, true, Stage::Claimed);
 }
 
 // The reference is leaked, so that not even the plan's own finaliser runs in a forked child.
@@ -53,7 +59,7 @@ PyMethodDef entry_methods[] = {
     {"publish", publish, METH_NOARGS, nullptr},
     {"retire", retire, METH_NOARGS, nullptr},
     {"retire_if_idle", retire_if_idle, METH_NOARGS, nullptr},
-    {"claim", claim, METH_NOARGS, nullptr},
+    {"claim", claim, METH_O, nullptr},
     {"disown", disown, METH_NOARGS, nullptr},
     {},
 };

@@ -132,6 +132,13 @@ PyObject* take(PyObject* self, PyObject* candidate) {
   Py_RETURN_TRUE;
 }
 
+PyObject* give_back_entry(PyObject* self, PyObject* entry) {
+  Lease* lease = as<Lease>(self);
+  for (Hold& hold : lease->holds)
+    if (object(hold.entry) == entry) return give_back(lease, &hold) ? Py_NewRef(Py_None) : nullptr;
+  return PyErr_BadArgument(), nullptr;
+}
+
 // A lease that is dropped while entered can never be exited.
 void finalize(PyObject* self) {
   Lease* lease = as<Lease>(self);
@@ -158,11 +165,35 @@ PyObject* refuse_copy(PyObject*, PyObject*) {
   return nullptr;
 }
 
+// Binding a method allocates, which is a tenth of a hit. So `lease.__enter__` is the lease itself,
+// and calling a lease enters it. On the class, `__enter__` stays an ordinary method.
+PyObject* unbound_enter;
+
+PyObject* bind_enter(PyObject*, PyObject* lease, PyObject*) {
+  return Py_NewRef(lease ? lease : unbound_enter);
+}
+
+PyObject* call_to_enter(PyObject* self, PyObject* args, PyObject* keywords) {
+  if (Py_SIZE(args) == 0 && !keywords) return enter(self, nullptr);
+  PyErr_SetString(PyExc_TypeError,
+                  "A lease is not the plan. Write `with resource.use(x) as plan:`.");
+  return nullptr;
+}
+
+bool shorten_enter(PyObject* module) {
+  PyType_Slot slots[] = {slot(Py_tp_descr_get, bind_enter), {}};
+  PyObject* binder_type = add_type(module, "devres._native.EnterBinder", 0, 0, slots);
+  Ref binder(binder_type ? PyObject_CallNoArgs(binder_type) : nullptr);
+  return binder && (unbound_enter = PyObject_GetAttrString(lease_type, "__enter__")) &&
+         PyObject_SetAttrString(lease_type, "__enter__", binder) == 0;
+}
+
 PyMethodDef methods[] = {
     {"__enter__", enter, METH_NOARGS, nullptr},
     {"__exit__", method(leave), METH_FASTCALL, nullptr},
     {"__reduce__", refuse_copy, METH_NOARGS, nullptr},
     {"_take", take, METH_O, nullptr},
+    {"_give_back", give_back_entry, METH_O, nullptr},
     {},
 };
 
@@ -191,6 +222,7 @@ PyObject* make_lease(Shelf* shelf, PyObject* key) {
 bool add_lease_type(PyObject* module) {
   PyType_Slot slots[] = {
       slot(Py_tp_doc, "Lends a plan for the length of each `with`. Made by `resource.use`."),
+      slot(Py_tp_call, call_to_enter),
       slot(Py_tp_methods, methods),
       slot(Py_tp_members, members),
       slot(Py_tp_traverse, traverse<Lease>),
@@ -199,7 +231,7 @@ bool add_lease_type(PyObject* module) {
       {}};
   lease_type = add_type(module, "devres._native.Lease", sizeof(Lease),
                         Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots);
-  return lease_type;
+  return lease_type && shorten_enter(module);
 }
 
 }  // namespace devres

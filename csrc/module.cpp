@@ -5,6 +5,7 @@
 #include "lease.h"
 #include "lookup.h"
 #include "match.h"
+#include "sieve.h"
 
 namespace devres {
 
@@ -63,6 +64,7 @@ PyMethodDef functions[] = {
     {"configure", method(configure), METH_VARARGS | METH_KEYWORDS, nullptr},
     {"matches", matches, METH_VARARGS, nullptr},
     {"same_source", same_source, METH_VARARGS, nullptr},
+    {"sift", sift, METH_VARARGS, nullptr},
     {"distrust_stamps", distrust, METH_NOARGS, nullptr},
     {},
 };

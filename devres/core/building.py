@@ -71,20 +71,24 @@ def _build(shelf: Shelf, entry: Entry) -> None:
 
 def _update(shelf: Shelf, entry: Entry) -> bool:
     donor = _find_donor(shelf, entry)
-    if donor is None or not donor.retire_if_idle() or not disposal.claim(shelf, donor):
+    if donor is None or not donor.retire_if_idle():
+        return False
+    disposal.finish_work(shelf, donor)
+    sharing.separate(donor.shared, shelf.device)
+    copies = sharing.copy_snapshots(entry.key, shelf.device)
+    frozen = keys.thaw(entry.key, copies)
+    if not donor.claim(shelf.entries):
         return False
     try:
-        sharing.separate(donor.shared, shelf.device)
-        copies = sharing.copy_snapshots(entry.key, shelf.device)
-        frozen = keys.thaw(entry.key, copies)
-        # Both views live until the plan has been pointed from one to the other.
-        if frozen.view.update(donor.plan, shelf.device, *frozen.args):
+        try:
+            updated = frozen.view.update(donor.plan, shelf.device, *frozen.args)
+        finally:  # queued work may still read the old snapshots
             devices.finish_current_stream(shelf.device)
+        if updated:
             entry.frozen, entry.shared = frozen, copies
             entry.plan, donor.plan = donor.plan, None
     finally:
         if donor.plan is not None:  # declined, or left half-updated
-            devices.finish_current_stream(shelf.device)
             disposal.destroy(shelf, donor)
     if entry.plan is not None and not donor.outdated:
         shelf.history.record(donor.key, shelf.device, eviction.max_plans_remedy(shelf))

@@ -41,7 +41,7 @@ class Entry(_native.Entry):
         self.nbytes = 0
         self.outdated = False  # kept only to be updated
         self.captured = False  # a CUDA graph may replay it at any time
-        self.process, self.builder = os.getpid(), threading.get_ident()
+        self.process, self.thread = os.getpid(), threading.get_ident()
         self.settled = threading.Event()  # the build has ended, either way
         self.built: torch.Event | None = None
         if stream is not None:

@@ -50,10 +50,21 @@ def dispose(shelf: "Shelf", entry: "Entry") -> None:
     """Destroy a retired entry's plan, unless it is leased or another caller got there first."""
     if entry.leases or entry.process != os.getpid():
         return
-    if entry.plan is not None and _is_capturing(shelf, entry):
+    if entry.plan is None:
+        entry.claim(shelf.entries)
+        entry.settled.set()
+    elif _is_capturing(shelf, entry):
         _postponed.append((shelf, entry))
-    elif claim(shelf, entry) and entry.plan is not None:
-        destroy(shelf, entry)
+    else:
+        with devices.plain_execution(shelf.device):
+            finish_work(shelf, entry)
+            if (frozen := entry.frozen) is not None and overrides(frozen.view, "destroy"):
+                with suppress(MemoryError, RuntimeError):  # a full device must still be emptied
+                    sharing.separate(entry.shared, shelf.device)
+            del frozen
+            # The claim comes last: until then, whoever sweeps next can make up for a Ctrl-C.
+            if entry.claim(shelf.entries):
+                destroy(shelf, entry)
 
 
 def dispose_postponed() -> None:
@@ -65,33 +76,16 @@ def dispose_postponed() -> None:
         dispose(shelf, entry)
 
 
-def claim(shelf: "Shelf", entry: "Entry") -> bool:
-    """Wait for a retired plan's work, and take it off its shelf. True for exactly one caller."""
-    if entry.plan is not None:
-        _finish_work(shelf, entry)
-    if not entry.claim():
-        return False
-    with suppress(ValueError):  # interrupted before it got there
-        shelf.entries.remove(entry)
-    entry.settled.set()
-    return True
-
-
 def destroy(shelf: "Shelf", entry: "Entry") -> None:
-    """Destroy the plan of a claimed entry. A failure is logged, so that the others still go."""
+    """For a claimed entry, under `plain_execution`. A failure is logged, so that others still go."""
     assert entry.frozen is not None
-    with devices.plain_execution(shelf.device):
-        try:
-            if overrides(entry.frozen.view, "destroy"):
-                with suppress(MemoryError, RuntimeError):  # a full device must still be emptied
-                    sharing.separate(entry.shared, shelf.device)
-                entry.frozen.view.destroy(entry.plan)
-        except Exception:
-            logger.exception("destroy() failed for %s", keys.describe(entry.key, shelf.device))
-        finally:
-            # A plan's own finaliser needs its device current too.
-            entry.plan = None
-            entry.frozen, entry.shared = None, {}
+    try:
+        entry.frozen.view.destroy(entry.plan)
+    except Exception:
+        logger.exception("destroy() failed for %s", keys.describe(entry.key, shelf.device))
+    finally:
+        entry.plan = None  # here, since a plan's own finaliser needs its device current too
+        entry.frozen, entry.shared = None, {}
 
 
 def overrides(resource: object, method: str) -> bool:
@@ -106,7 +100,7 @@ def _is_capturing(shelf: "Shelf", entry: "Entry") -> bool:
     )
 
 
-def _finish_work(shelf: "Shelf", entry: "Entry") -> None:
+def finish_work(shelf: "Shelf", entry: "Entry") -> None:
     try:
         if entry.captured:  # a graph is replayed on any stream
             torch.cuda.synchronize(shelf.device)

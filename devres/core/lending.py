@@ -1,5 +1,6 @@
 """Entering a lease when the extension found no free plan."""
 
+import itertools
 import threading
 
 import torch
@@ -20,32 +21,28 @@ def lend(lease: Lease) -> object:
     disposal.release(shelf, (e for e in shelf.entries.copy() if e.stage == Stage.RETIRED))
     stream = devices.current_stream(shelf.device)
 
-    while True:
-        # Queue first and look second: of several threads, only the earliest finds no twin.
-        reserved = Entry(lease._key, stream)
-        lease._take(reserved)
-        shelf.entries.append(reserved)
-        if shelf.closed:
-            reserved.retire()
-        twins = _earlier_twins(shelf, reserved)
-        usable = next((twin for twin in twins if _can_serve(twin, stream)), None)
-        if twins:
-            reserved.key = lease._key = (usable or twins[0]).key
-        if usable is None:
-            building.fill(shelf, reserved)
-            return reserved.plan
+    # Queue first and look second: of several threads, only the earliest finds no twin.
+    reserved = Entry(lease._key, stream)
+    lease._take(reserved)
+    shelf.entries.append(reserved)
+    if shelf.closed:
+        reserved.retire()
 
-        lease.__exit__()
-        _wait_for_build(shelf, usable)
-        if usable.stage == Stage.READY and lease._take(usable):
-            _order_after_build(usable, stream)
-            return usable.plan
+    for twin in _earlier_twins(shelf, reserved):
+        reserved.key = lease._key = twin.key  # so that the extension finds all of them next time
+        if twin.shareable and not _wait_for_build(shelf, twin):
+            break
+        if (twin.shareable or twin.serves(stream)) and lease._take(twin):
+            lease._give_back(reserved)
+            _order_after_build(twin, stream)
+            return twin.plan
+    building.fill(shelf, reserved)
+    return reserved.plan
 
 
 def _earlier_twins(shelf: Shelf, entry: Entry) -> list[Entry]:
     """The entries ahead of this one that stand for the same values."""
-    entries = shelf.entries.copy()
-    earlier = entries[: entries.index(entry)]
+    earlier = list(itertools.takewhile(lambda other: other is not entry, shelf.entries.copy()))
     if not earlier:
         return []
     view, args = keys.thaw(entry.key)
@@ -57,18 +54,18 @@ def _earlier_twins(shelf: Shelf, entry: Entry) -> list[Entry]:
     ]
 
 
-def _can_serve(entry: Entry, stream: torch.Stream | None) -> bool:
-    return entry.shareable or (not entry.leases and entry.serves(stream))
-
-
-def _wait_for_build(shelf: Shelf, entry: Entry) -> None:
-    if entry.stage == Stage.BUILDING and entry.builder == threading.get_ident():
+def _wait_for_build(shelf: Shelf, entry: Entry) -> bool:
+    """False if this thread must not wait, because it has re-entered from the entry's own lookup."""
+    if entry.stage == Stage.BUILDING and entry.thread == threading.get_ident():
+        if entry.frozen is None or entry.plan is not None:
+            return False
         raise RuntimeError(
             f"{keys.describe(entry.key, shelf.device)}: build() asks for the very plan that it is "
             "building. Let it use other arguments, or another resource."
         )
     while entry.stage == Stage.BUILDING:
         entry.settled.wait(0.1)  # Ctrl-C may have kept the builder from signalling
+    return True
 
 
 def _order_after_build(entry: Entry, stream: torch.Stream | None) -> None:

@@ -100,7 +100,7 @@ class DeviceResource(Lookup, ObservedModule):
         if name in ("max_plans", "source_check"):
             for shelf in lookup.read_settings(self).shelves():
                 eviction.enforce_limits(shelf)
-        elif name not in keys.NOT_STATE:
+        elif name not in keys.NOT_STATE and name != "__dict__":  # replicas are made that way
             cache.allows_get = False
             if _hides_edits(value):
                 vars(self)[_REVISION] = object()

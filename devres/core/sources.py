@@ -55,9 +55,8 @@ def copy_to(source: Source, device: torch.device) -> Source:
     if isinstance(source, np.ndarray):
         return np.array(source, order="C")
     tensor = _logical(source)
-    if tensor.layout != torch.strided:
-        return tensor.to(device, copy=True)
-    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+    packing = torch.contiguous_format if tensor.layout == torch.strided else torch.preserve_format
+    return tensor.to(device, copy=True, memory_format=packing).data  # `.data` starts at version 0
 
 
 def alias(copy: Source) -> Source:

@@ -1,0 +1,134 @@
+"""Never stale: plain arguments, attributes and children."""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+from tests.core.plans import Recorder, lending, plan_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    size: int
+
+
+Pair = collections.namedtuple("Pair", "points size")
+
+
+def test_arguments_compare_by_type_and_equality():
+    def values():
+        big = int("1" * 30)
+        return [1, 1.0, True, "1", None, 0.0, -0.0, float("nan"), big, (1,), (1.0,), (1, 1), (),
+                torch.Size([1]), Options(1), Options(2), torch.float32, -1, -2]  # fmt: skip
+
+    resource = Recorder(max_plans=99)
+    first = [plan_of(resource, "cpu", value) for value in values()]
+    assert len(set(first)) == len(first)
+    assert [plan_of(resource, "cpu", value) for value in values()] == first
+    assert plan_of(resource, "cpu", 1, 1) not in first
+
+
+def test_tuples_keep_their_type_and_follow_their_tensors():
+    resource = lending(lambda self, device, pair: (type(pair[0]), pair[0].points.item()))
+    argument = (Pair(torch.zeros(1), 3),)
+    assert plan_of(resource, "cpu", argument) == (Pair, 0)
+    argument[0].points.data.add_(1)
+    assert plan_of(resource, "cpu", argument) == (Pair, 1)
+
+
+def test_an_edited_argument_that_hashes_by_value_is_noticed():
+    @dataclasses.dataclass(unsafe_hash=True)
+    class Loose:
+        size: int
+
+    resource, loose = lending(lambda self, device, loose: [loose.size]), Loose(1)
+    plan_of(resource, "cpu", loose)
+    loose.size = 2
+    assert plan_of(resource, "cpu", loose) == [2]
+
+
+def test_only_a_new_value_invalidates():
+    resource = Recorder(Options(1))
+    first = plan_of(resource)
+    resource.source = Options(1)
+    resource.max_plans, resource.source_check = 3, "version"
+    assert plan_of(resource.eval()) is plan_of(resource.train()) is first
+    resource.source = Options(2)
+    assert plan_of(resource).source == Options(2) and first.destroyed == 1
+
+
+def test_attributes_that_come_and_go_are_noticed():
+    resource = lending(lambda self, device: [self.size], size=1)
+    assert plan_of(resource) == [1]
+    resource.size = 2
+    assert plan_of(resource) == [2]
+    del resource.size
+    assert plan_of(resource) == [1]
+    vars(resource)["size"] = 3
+    assert plan_of(resource) == [3]
+
+
+def test_a_replica_does_not_hide_new_attributes_of_its_original(devices):
+    resource = lending(lambda self, device: [self.a, self.b], a=0, b=0)
+    (replica,) = nn.parallel.replicate(resource, devices[:1])
+    assert plan_of(replica) is plan_of(resource)
+    resource.a, resource.b = 1, 2  # as many names as the replica has extra
+    assert plan_of(resource) == [1, 2]
+
+
+def test_assigning_an_edited_container_invalidates():
+    resource = lending(lambda self, device: tuple(self.sizes))
+    resource.sizes = [1]
+    assert plan_of(resource) == (1,)
+    resource.sizes += [2]
+    assert plan_of(resource) == (1, 2)
+    resource.sizes.append(3)
+    resource.sizes = list(resource.sizes)
+    assert plan_of(resource) == (1, 2, 3)
+
+
+def test_children_count_with_their_attributes_tensors_and_order():
+    x = torch.tensor([-1.0])
+    resource = lending(lambda self, device: self.net(x))
+    resource.net = nn.Sequential(collections.OrderedDict(a=nn.LeakyReLU(0.5), b=nn.Linear(1, 1)))
+
+    def move_first_to_end():
+        first = resource.net.a
+        del resource.net.a
+        resource.net.a = first
+
+    def set_layer():
+        resource.net.b.weight.data.fill_(1)
+        resource.net.b.bias.data.fill_(3)
+
+    for edit in (
+        set_layer,
+        lambda: setattr(resource.net.a, "negative_slope", 0.25),
+        move_first_to_end,
+        lambda: resource.net.add_module("c", nn.Tanh()),
+        lambda: setattr(resource.net, "c", nn.Sigmoid()),
+    ):
+        before = plan_of(resource)
+        edit()
+        assert plan_of(resource) == resource.net(x) != before
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_build_runs_in_eval_mode_whatever_the_model_is_in(training):
+    resource = lending(lambda self, device: (self.training, self.dropout(torch.ones(99)).sum()))
+    resource.dropout = nn.Dropout()
+    assert plan_of(resource.train(training)) == (False, 99)
+    assert resource.dropout.training == training
+
+
+def test_an_attribute_bound_to_the_resource_reads_the_frozen_view():
+    resource = lending(lambda self, device: self.maker(), make=lambda self: [self.size])
+    resource.size, resource.maker = 1, resource.make
+    lease = resource.use("cpu")
+    resource.size = 2
+    with lease as plan:
+        assert plan == [1]
+    assert plan_of(resource) is plan_of(resource) == [2]
