@@ -15,6 +15,7 @@ Memory: peak resident size of a fresh process that streams 1 MiB results, alone 
 ranks on loopback, after N batches and again after 10 N more.
 """
 
+import compileall
 import contextlib
 import math
 import os
@@ -88,6 +89,7 @@ def first_result_from_ddp(pipe, rank, folder):
 
 
 def time_start_up():
+    compileall.compile_dir(os.path.dirname(devres.__file__), quiet=1)  # As pip does on installing.
     ours, theirs = [], []
     for _ in range(3):
         with processes(first_result_from_pool, 1) as (pipe,):
@@ -187,7 +189,7 @@ def time_cpu_workers():
             assert sum(pipe.recv() for pipe in pipes) == FRAMES
 
         calls = [lambda pool=pool: list(pool.map(frames, progress=False)) for pool in (one, two)]
-        alone, together, apart = fastest([*calls, independent], rounds=5)
+        alone, together, apart = fastest([*calls, independent], rounds=4)
     gain, ratio = alone / together, together / apart
     detail = f"{together:.2f} s, one worker {alone:.2f} s"
     report("NUFFT, two CPU workers: times faster than one", detail, gain, ">= 1.8", gain >= 1.8)

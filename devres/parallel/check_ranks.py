@@ -6,6 +6,7 @@ its trajectory or its tolerance in a plain attribute builds a different plan on 
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import reprlib
 import types
@@ -147,8 +148,9 @@ class _Digests:
             self._known[id(value)] = (b"cycle", value)
             digest = hashlib.blake2b(type(value).__qualname__.encode(), digest_size=16)
             if depth < _DEEPEST:
-                for part in self._parts(value, depth + 1):
-                    digest.update(part)
+                with contextlib.suppress(Exception):  # What cannot be read is compared by type.
+                    for part in self._parts(value, depth + 1):
+                        digest.update(part)
             self._known[id(value)] = (digest.digest(), value)
         return self._known[id(value)][0]
 

@@ -137,7 +137,7 @@ class Pool:
         run, watch = None, _CollectorWatch()
         try:
             pool_batches.require_batches(batches)
-            pool_devices.require_values(self._module)
+            pool_devices.require_copyable(self._module)
             run = Run(self._crew, self._module, self._output_device)
             part.start(run, self._module, batches)
             yield None

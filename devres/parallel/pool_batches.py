@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sized
 from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     Dataset,
-    DistributedSampler,
     IterableDataset,
     SequentialSampler,
+    Subset,
 )
 
 READ_AHEAD = 4
@@ -84,7 +87,10 @@ def read_all(batches: Any) -> Generator[Any, None, None]:
 
 
 def is_divisible(batches: Any) -> bool:
-    """Whether a rank can load some of the batches without loading the others."""
+    """Whether each rank should load its own share, rather than get it from rank 0."""
+    if type(batches) in (list, tuple, np.ndarray, torch.Tensor):
+        # There is nothing to load, and each rank's may differ: by its seed, or its order of files.
+        return False
     if isinstance(batches, DataLoader):
         # A subclass may do anything on top of the loading, so it is not taken apart.
         return (
@@ -115,15 +121,31 @@ def draw_keys(batches: Any) -> list[Any] | None:
     return list(keys)
 
 
+def describe(batches: Any) -> str:
+    """What must be the same on every rank, as far as it can be told without loading anything."""
+    if not is_divisible(batches):
+        return f"a {type(batches).__name__}"
+    text = f"{len(batches)} batches"
+    dataset = batches.dataset if isinstance(batches, DataLoader) else batches
+    while isinstance(dataset, Subset):  # `random_split` follows each rank's own seed.
+        indices = np.asarray(dataset.indices).tobytes()
+        text += f" of subset {hashlib.blake2b(indices, digest_size=4).hexdigest()}"
+        dataset = dataset.dataset
+    return text
+
+
 def refuse_divided(batches: Any) -> None:
     """Rank 0 decides which batches there are, so its share would pass for the whole data set."""
-    if isinstance(batches, DataLoader):
-        for sampler in (batches.sampler, getattr(batches.batch_sampler, "sampler", None)):
-            if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-                raise ValueError(
-                    "This DataLoader has a DistributedSampler, but a distributed Pool divides the "
-                    "batches itself, so most of the data would be left out. Remove the sampler."
-                )
+    if not isinstance(batches, DataLoader):
+        return
+    outer = batches.batch_sampler
+    for sampler in (batches.sampler, outer, getattr(outer, "sampler", None)):
+        # As torch's samplers, and those of accelerate, count the shares.
+        if max(getattr(sampler, name, None) or 1 for name in ("num_replicas", "num_processes")) > 1:
+            raise ValueError(
+                f"This DataLoader has a {type(sampler).__name__}, but a distributed Pool divides "
+                "the batches itself, so most of the data would be left out. Pass a plain loader."
+            )
 
 
 def read_share(

@@ -87,6 +87,7 @@ class Run:
         self._crew = crew
         # Batches after this one are not computed.
         self._last_wanted: float = math.inf
+        self._failed: list[Task] = []
         self._busy = [threading.Lock() for _ in crew.devices]
         self._latest: list[list[torch.Event]] = [[] for _ in crew.devices]
         # The caller's streams, because plans belong to a stream and are shared with the original.
@@ -125,6 +126,8 @@ class Run:
                     for event in events:
                         event.synchronize()
         self.replicas = []
+        while self._failed:  # An error that was never raised holds its task and a replica.
+            self._failed.pop().error = None
         self._cycles.release()
 
     def execute(self, task: Task, lane: _Lane) -> None:
@@ -140,6 +143,7 @@ class Run:
 
     def _fail(self, task: Task, error: BaseException) -> None:
         task.error = error
+        self._failed.append(task)
         # Two failures may race here. Either value keeps every batch before the first failure.
         if self._last_wanted > task.index:
             self._last_wanted = task.index
@@ -244,7 +248,9 @@ class Crew:
         _crews.add(self)
         try:
             for slot, worker in enumerate(self._workers):
-                worker.submit(self._serve, _Lane(slot, self.devices[slot], self._waiting))
+                lane = _Lane(slot, self.devices[slot], self._waiting)
+                if worker.submit(self._serve, lane, threading.current_thread()).wait(0):
+                    raise RuntimeError("A Pool cannot start threads while the interpreter exits.")
         except BaseException:
             self.close()
             raise
@@ -290,13 +296,17 @@ class Crew:
             while True:
                 self._waiting.popleft().finish()
 
-    def _serve(self, lane: _Lane) -> None:
+    def _serve(self, lane: _Lane, creator: threading.Thread) -> None:
+        if threading.current_thread() is creator:  # At exit, a worker runs its jobs on the caller.
+            return
         self._threads.add(threading.current_thread())
         try:
             while self._serve_one(lane):
                 lane.rest()
-        finally:
-            self._tokens.put(None)  # Passes the news of the closing on.
+        except BaseException:
+            self.close(wait=False)  # Nobody must wait for a thread that is gone.
+            raise
+        self._tokens.put(None)  # Passes the news of the closing on.
 
     def _serve_one(self, lane: _Lane) -> bool:
         try:

@@ -62,8 +62,14 @@ def local_device(rank: int) -> torch.device:
     return present[int(os.environ.get("LOCAL_RANK", rank)) % len(present)]
 
 
-def require_values(module: nn.Module) -> None:
-    """Refuse a module whose tensors do not hold the values that a replica needs."""
+def require_copyable(module: nn.Module) -> None:
+    """Refuse a module of which no working replica can be made."""
+    for path, child in module.named_modules():
+        if isinstance(child, nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                f"Pool cannot copy {path!r}, a DistributedDataParallel, whose replicas would each "
+                "start collectives. Use its `.module` in its place."
+            )
     for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             problem = "is not initialised yet. Call the module once"

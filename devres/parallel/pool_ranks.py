@@ -22,7 +22,7 @@ from devres.parallel import check_ranks, pool_batches
 from devres.parallel.pool_batches import Pending
 from devres.parallel.pool_crew import Run, Task
 from devres.parallel.pool_links import Kind, Links, Message
-from devres.parallel.pool_transfer import Courier, Parcel
+from devres.parallel.pool_transfer import Courier, Parcel, has_streams
 from devres.parallel.pool_wire import decode, decode_error, encode, encode_error
 
 _BEFORE_ANY_BATCH = -1
@@ -34,6 +34,7 @@ class _Start(NamedTuple):
     attributes: check_ranks.Attributes
     length: int | None  # In batches, where each rank loads its own; None where rank 0 sends them.
     keys: list[Any] | None
+    input: str
 
 
 class Ranks:
@@ -109,6 +110,7 @@ class Leader:
             check_ranks.describe_resources(module),
             self._count,
             self._keys,
+            pool_batches.describe(batches),
         )
         self._tell_all(Kind.START, encode(start))
 
@@ -258,12 +260,10 @@ class Follower:
 
     def _follow(self, start: _Start, run: Run, batches: Any) -> None:
         if start.length is not None:
-            count = len(batches) if pool_batches.is_divisible(batches) else None
-            if count != start.length and (start.keys is None or count is None):
+            if (own := pool_batches.describe(batches)) != start.input:
                 raise ValueError(
-                    f"Rank 0 has {start.length} batches, but rank {self._rank} has "
-                    f"{'no indexable input' if count is None else count}. Give Pool.map the whole "
-                    "data set on every rank; each loads only its share."
+                    f"Rank 0 has {start.input}, but rank {self._rank} has {own}. Give Pool.map the "
+                    "same whole data set on every rank; each loads only its share."
                 )
             share = _share(self._ranks.owners, self._rank, start.length)
             self._share = pool_batches.read_share(batches, share, start.keys)
@@ -338,6 +338,8 @@ def _adopt(replica: nn.Module, start: _Start, rank: int) -> None:
                 f"{name!r} is {theirs} on rank 0 but {ours} on rank {rank}. Build the same "
                 "module on every rank; only the values are taken from rank 0."
             )
+    for device in filter(has_streams, {tensor.device for tensor in own.values()}):
+        torch.accelerator.synchronize(device)  # The replica may have been made on another stream.
     with torch.no_grad():
         for name, tensor in own.items():
             tensor.copy_(start.tensors[name])

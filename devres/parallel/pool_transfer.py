@@ -131,8 +131,8 @@ def _flatten(value: Any, found: dict[int, tuple[int, torch.Tensor]]) -> Rebuild:
     if isinstance(value, torch.Tensor):
         position, _ = found.setdefault(id(value), (len(found), value))
         return lambda tensors: tensors[position]
-    if isinstance(value, np.ndarray):
-        array = value.copy(order="K")
+    if isinstance(value, (np.ndarray, bytearray)):
+        array = copy.copy(value)
         return lambda tensors: array
     kind = type(value)
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the host.
@@ -141,15 +141,15 @@ def _flatten(value: Any, found: dict[int, tuple[int, torch.Tensor]]) -> Rebuild:
         indices = _flatten((value.sorted_indices, value.unsorted_indices), found)
         return lambda tensors: PackedSequence(data(tensors), sizes, *indices(tensors))
     if isinstance(value, (tuple, list)):
-        if kind in (tuple, list) and _SCALARS.issuperset(map(type, value)):
-            scalars = kind(value)
+        if _SCALARS.issuperset(map(type, value)):
+            scalars = copy.copy(value) if isinstance(value, list) else value
             return lambda tensors: scalars
         items = [_flatten(item, found) for item in value]
         if isinstance(value, list):
             return _refill(copy.copy(value), kind.__setitem__, dict(enumerate(items)))
-        make = getattr(kind, "_make", kind)
-        return lambda tensors: make([item(tensors) for item in items])
-    if isinstance(value, Mapping):
+        attributes = dict(getattr(value, "__dict__", ()))
+        return lambda tensors: _tuple(kind, [item(tensors) for item in items], attributes)
+    if isinstance(value, (dict, UserDict)) or (isinstance(value, Mapping) and _holds_tensor(value)):
         entries = {key: _flatten(item, found) for key, item in value.items()}
         shell = copy.copy(value) if isinstance(value, (dict, UserDict)) else {}
         return _refill(shell, type(shell).__setitem__, entries)
@@ -161,6 +161,22 @@ def _flatten(value: Any, found: dict[int, tuple[int, torch.Tensor]]) -> Rebuild:
         return lambda tensors: value
     fields = {name: _flatten(getattr(value, name), found) for name in names}
     return _refill(copy.copy(value), object.__setattr__, fields)
+
+
+def _holds_tensor(value: Any) -> bool:
+    """Other mappings, such as configurations, become dicts only if they must."""
+    if isinstance(value, (Mapping, tuple, list)):
+        return any(map(_holds_tensor, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, torch.Tensor)
+
+
+def _tuple(kind: Any, items: list[Any], attributes: dict[str, Any]) -> Any:
+    if hasattr(kind, "n_fields"):  # Written in C, like what torch.max returns.
+        return kind(items)
+    made = tuple.__new__(kind, items)  # Its own constructor may take anything.
+    if attributes:
+        vars(made).update(attributes)
+    return made
 
 
 def _refill(shell: Any, put: Callable[[Any, Any, Any], None], parts: dict[Any, Rebuild]) -> Rebuild:

@@ -114,6 +114,8 @@ def test_a_pool_runs_a_ddp_model_between_training_steps(rank):
             expected = [train(reference, [batch])(data())] if rank == 0 else []
             results = list(pool.map(data()))
             torch.testing.assert_close(results, [*itertools.chain(*expected)], **TOLERANCE)
+    with devres.Pool(torch.nn.Sequential(wrapper)) as pool, pytest.raises(ValueError, match="'0'"):
+        pool.map([])
 
 
 @ranks.test
@@ -143,6 +145,9 @@ def test_lightning(rank):
         def __init__(self):
             super().__init__()
             self.network = warm(rank)
+
+        def forward(self, x):
+            return self.network(x)
 
         def training_step(self, batch):
             return loss_of(self.network(batch))
@@ -175,6 +180,8 @@ def test_lightning(rank):
     expected = train(network(0, Plain), data())(data()[0])
     torch.testing.assert_close(validated[-2:], [expected] * 2, **TOLERANCE)
     assert_trained_like_one_plain_process(module.network)
+    with devres.Pool(module) as pool:  # It now refers to its trainer, and that to it.
+        torch.testing.assert_close(next(pool.map(data())), expected, **TOLERANCE)
 
 
 @ranks.test
@@ -188,6 +195,8 @@ def test_accelerate(rank):
     assert accelerator.num_processes == 2 and isinstance(model, DistributedDataParallel)
     train(model, loader, optimizer, accelerator.backward)
     assert_trained_like_one_plain_process(accelerator.unwrap_model(model))
+    with devres.Pool(model, distributed=True) as pool, pytest.raises(ValueError, match="left out"):
+        list(pool.map(loader))
 
 
 def run_received(model, x):

@@ -174,6 +174,26 @@ def test_nested_tensors_are_moved_both_ways(devices):
     assert batch["scan"].data is x and batch["space"].x is x and batch["counts"]["x"] is x
 
 
+def test_unusual_containers_keep_their_kind():
+    class Span(tuple):
+        def __new__(cls, start, stop):
+            return super().__new__(cls, (start, stop))
+
+    settings = types.MappingProxyType({"eps": 0.1})
+    batch = (
+        Span(*numbered(2)),
+        settings,
+        types.MappingProxyType({"x": torch.ones(1)}),
+        torch.Size([2]),
+    )
+
+    def inspect(span, given, tensors, size):
+        return type(span), span[1].device, given is settings, tensors["x"].device, type(size)
+
+    with devres.Pool(Calls(inspect), ["sim:1"]) as pool:
+        assert next(pool.map([batch])) == (Span, *pool.devices, True, *pool.devices, torch.Size)
+
+
 def test_sparse_tensors_pass_through():
     matrix = torch.eye(3).to_sparse()
     with devres.Pool(Calls(lambda m: m * 2), ["cpu"]) as pool:
@@ -186,7 +206,9 @@ def test_results_are_not_left_in_pinned_memory():
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:0"])
-@pytest.mark.parametrize("make", [torch.zeros, np.zeros, lambda n: torch.zeros(n, device="sim:0")])
+@pytest.mark.parametrize(
+    "make", [torch.zeros, np.zeros, bytearray, lambda n: torch.zeros(n, device="sim:0")]
+)
 def test_an_input_that_refills_one_buffer_is_safe(device, make):
     window_is_full = threading.Event()
 
@@ -200,7 +222,7 @@ def test_an_input_that_refills_one_buffer_is_safe(device, make):
 
     def read_late(x):
         assert window_is_full.wait(PATIENCE)
-        return x.item()
+        return int(x[0])
 
     with devres.Pool(Calls(read_late), [device]) as pool:
         assert list(pool.map(refill())) == list(range(10))

@@ -194,11 +194,13 @@ def test_stopping_early_leaves_the_callers_generator_open():
 @pytest.mark.parametrize("ending", ["exhausted", "abandoned", "unread", "failed"])
 def test_device_memory_is_returned_without_the_collector(ending, devices, no_collector):
     def forward(self, x):
-        if ending == "failed" and x[0] == 9:
+        if ending == "failed" and x[0] >= 9:
+            if x[0] < 12:
+                three_fail.wait(PATIENCE)
             raise KeyError
         return self.weight @ x
 
-    module = nn.Linear(64, 64)
+    module, three_fail = nn.Linear(64, 64), threading.Barrier(3)
     module.forward = types.MethodType(forward, module)  # Each replica is then a cycle.
     before = [torch.accelerator.memory_allocated(device) for device in devices]
     with devres.Pool(module, devices) as pool:
@@ -309,8 +311,15 @@ def test_what_cannot_be_mapped_is_named_at_the_call(module, batches, error, word
 
 
 PLAIN_PROCESS = """
-    import itertools, os, sys, torch, devres
+    import atexit, itertools, os, torch, devres
     from torch.utils.data import DataLoader
+
+    @atexit.register
+    def too_late():
+        try:
+            devres.Pool(torch.nn.Identity())
+        except RuntimeError as error:
+            print("interpreter exits" in str(error))
 
     class Work(torch.nn.Module):
         def forward(self, x):
@@ -344,5 +353,5 @@ PLAIN_PROCESS = """
 
 def test_a_plain_process_forks_and_exits_cleanly_with_live_pools():
     result = run_python(PLAIN_PROCESS, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
-    assert result.stdout.splitlines() == ["True", "True", "[1, 2]"]
+    assert result.stdout.splitlines() == ["True", "True", "[1, 2]", "True"]
     assert result.stderr == ""

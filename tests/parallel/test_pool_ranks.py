@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, random_split
 
 import devres
 from devres.nufft import Nufft
@@ -102,9 +102,17 @@ def test_results_of_every_kind_cross_unchanged(rank):
     values = [z.conj(), z.T[1::2], z.real[:1, :1], z.imag.bfloat16(), z.real > 0, torch.empty(0, 3)]
     values += [torch.eye(2).to_sparse(), torch.randn(3_000_000), np.arange(3), {"a": (1, z[0, 0])}]
     with pool_of(lambda value: value, ["cpu"]) as pool:
-        for batches in ([(values,)] * 3, iter([(values,)] * 3)):
-            results = list(pool.map(batches))
-            torch.testing.assert_close(results, on_rank_0(rank, [values] * 3), rtol=0, atol=0)
+        results = list(pool.map([(values,)] * 3))
+    torch.testing.assert_close(results, on_rank_0(rank, [values] * 3), rtol=0, atol=0)
+
+
+@ranks.test
+def test_batches_in_memory_are_those_of_rank_0(rank):
+    torch.manual_seed(rank)
+    batches = torch.randn(9, 2)
+    with pool_of(lambda x: x) as pool:
+        for form in (batches, list(batches)):
+            torch.testing.assert_close(list(pool.map(form)), on_rank_0(rank, batches))
 
 
 @ranks.test
@@ -214,6 +222,9 @@ def test_ranks_that_disagree_are_told_so(rank):
     with pool_of(abs) as pool:
         with pytest.raises(ValueError, match="Rank 0 has 1 batches, but rank 2 has 5"):
             list(pool.map(range(5 if rank == 2 else 1)))
+        with pytest.raises(ValueError, match=r"Rank 0 has 5 batches of subset \w+, but rank"):
+            torch.manual_seed(rank)
+            list(pool.map(random_split(Recorded(10), [5, 5])[0]))
         with pytest.raises(ValueError, match="DistributedSampler"):
             list(pool.map(DataLoader(range(9), sampler=DistributedSampler(range(9)))))
         with pytest.raises(TypeError, match="iterable of batches"):
