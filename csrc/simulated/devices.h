@@ -30,7 +30,12 @@ inline c10::DeviceIndex checked_index(c10::DeviceIndex index) {
 
 // The layout and the order of kinds are mirrored in stream_log.py.
 enum class Call : int64_t {
-  Record, Wait, SynchronizeEvent, SynchronizeStream, SynchronizeDevice, RecordStream
+  Record,
+  Wait,
+  SynchronizeEvent,
+  SynchronizeStream,
+  SynchronizeDevice,
+  RecordStream
 };
 struct LogEntry {
   Call kind;
@@ -104,8 +109,9 @@ class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
   void record(void** handle, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
     if (!*handle) *handle = new Event{next_event++};
     Event& event = event_at(*handle);
-    TORCH_CHECK(event.device < 0 || event.device == stream.device_index(), "An event of sim:",
-                int(event.device), " cannot be recorded on a stream of ", stream.device());
+    TORCH_CHECK(event.device < 0 || event.device == stream.device_index(),
+                "An event of sim:", int(event.device), " cannot be recorded on a stream of ",
+                stream.device());
     event = {event.id, stream.device_index(), stream.id(), std::chrono::steady_clock::now()};
     log_call(Call::Record, event.device, event.stream, event.id);
   }

@@ -17,8 +17,9 @@ inline void copy_layout(const at::Tensor& to, const at::Tensor& from) {
 }
 
 inline at::Tensor relabel(const at::Tensor& tensor, c10::Storage storage, c10::DispatchKey key) {
-  auto alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
-                                                        c10::DispatchKeySet(key), tensor.dtype());
+  // Autograd's symbolic zeros have no memory; without their key, a kernel would read it.
+  auto keys = (tensor.key_set() & c10::DispatchKeySet(c10::DispatchKey::ZeroTensor)).add(key);
+  auto alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());
   copy_layout(alias, tensor);
   return alias;
 }
@@ -130,7 +131,8 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
         if (!crosses_devices && !may_stay_on_host(tensor, schema.arguments()[i - first])) {
           TORCH_CHECK(!common || *common == tensor.device(),
                       "Expected all tensors to be on the same device, but found at least two "
-                      "devices, ", *common, " and ", tensor.device(), "! (in ", schema.name(), ")");
+                      "devices, ",
+                      *common, " and ", tensor.device(), "! (in ", schema.name(), ")");
           common = tensor.device();
         }
         return twins.to_host(tensor);

@@ -29,9 +29,9 @@ class Reservation {
     int64_t used = ledger.used;
     do {
       TORCH_CHECK_WITH(OutOfMemoryError, nbytes == 0 || nbytes <= ledger.capacity - used,
-                       "sim out of memory. Tried to allocate ", nbytes, " bytes on sim:",
-                       int(device), ", where ", used, " of ", ledger.capacity.load(),
-                       " bytes are in use.");
+                       "sim out of memory. Tried to allocate ", nbytes,
+                       " bytes on sim:", int(device), ", where ", used, " of ",
+                       ledger.capacity.load(), " bytes are in use.");
     } while (!ledger.used.compare_exchange_weak(used, used + nbytes));
     int64_t peak = ledger.peak;
     while (peak < used + nbytes && !ledger.peak.compare_exchange_weak(peak, used + nbytes)) {

@@ -110,7 +110,7 @@ def _compile(sources: Path, target: Path) -> None:
         if result.returncode != 0:
             raise RuntimeError(
                 "devres.testing.simulate could not compile the simulated device. It needs a C++20 "
-                "compiler (GCC 11 or Clang 14, or newer); set CXX to choose one.\n"
+                "compiler; set CXX to choose one.\n"
                 f"$ {shlex.join(command)}\n{result.stderr[-4000:]}"
             )
         partial.replace(target)

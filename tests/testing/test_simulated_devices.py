@@ -71,6 +71,8 @@ OPERATIONS = {
     "indexing": lambda z: z[z.real > 0].sum() + z[[0, 2], 1:],
     "sorting": lambda z: z.abs().sort().values + z.abs().topk(1).values,
     "linear algebra": lambda z: torch.linalg.solve(z, z.T) + torch.linalg.svdvals(z),
+    "symbolic zero gradient": lambda z: z.real.sgn() + z.imag,
+    "forward mode": lambda z: torch.func.jvp(lambda v: (v * z.conj()).sin(), (z,), (z,))[1],
     "padding": lambda z: nn.functional.pad(z, (1, 2)).roll(1, 0),
 }
 
@@ -110,6 +112,13 @@ def test_layers_train_as_on_the_cpu(name):
         return model.cpu().state_dict()
 
     assert_close(train("sim:1"), train("cpu"))
+
+
+def test_symbolic_zeros_read_as_zeros():
+    x = torch.ones(3, device="sim:1", requires_grad=True)
+    (gradient,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert gradient.device == x.device
+    assert gradient.cpu().tolist() == [0, 0, 0]
 
 
 def test_resizing_and_out_arguments_reach_the_callers_tensor():
