@@ -1,5 +1,6 @@
 """The settings that torch keeps per thread, carried from a caller to its workers."""
 
+import contextvars
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -10,6 +11,8 @@ class CallerState:
     """The calling thread's grad mode, inference mode, autocast and current streams."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
+        self.context = contextvars.copy_context()
+        """Context variables, in which torch.compile keeps its configuration."""
         self._grad = torch.is_grad_enabled()
         self._inference = torch.is_inference_mode_enabled()
         self._autocast = [

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.hooks import RemovableHandle
 
 from devres.parallel import kinds, torch_private
@@ -42,7 +41,7 @@ def check(module: nn.Module, *, distributed: bool = False) -> list[Finding]:
     layouts = Layouts()
     roots = [(path, each, _own_attributes(each, layouts)) for path, each in inventory.modules]
     references = References(roots, inventory.owned, layouts)
-    findings = Findings(_overridden_moves(inventory))
+    findings = Findings(_overridden_methods(inventory))
     findings += _shared_references(references, inventory)
     findings += _stranded_objects(references)
     findings.sort(key=lambda finding: finding.path.split("."))
@@ -63,21 +62,21 @@ def _is_resource(obj: Any) -> bool:
 
 def _own_attributes(module: nn.Module, layouts: Layouts) -> Attributes:
     """A module's attributes, less those that torch or devres put there and looks after."""
-    package = _package(type_before_parametrizations(module))
-    if package == "devres" and _is_resource(module):
-        return {}
+    is_ours = _package(type(module)) == "devres"
     attributes = searched_attributes(layouts.of_module(module).read(module))
     for name, value in list(attributes.items()):
         if name in torch_private.CALL_HOOKS:
             attributes[name] = [hook for hook in value.values() if _package(hook) != "torch"]
-        elif type(value) is RemovableHandle or torch_private.is_bookkeeping(
-            module, attribute_name(name), value, is_torch_class=package == "torch"
+        elif name not in torch_private.CALLS and (
+            (is_ours and not callable(value))
+            or type(value) is RemovableHandle
+            or torch_private.is_bookkeeping(module, attribute_name(name), value)
         ):
             del attributes[name]
     return attributes
 
 
-def _overridden_moves(inventory: Inventory) -> Iterator[Finding]:
+def _overridden_methods(inventory: Inventory) -> Iterator[Finding]:
     for path, module in inventory.modules:
         theirs = [cls for cls in type(module).__mro__ if _package(cls) not in _MAY_OVERRIDE_MOVES]
         names = [name for name in _MOVES if any(name in vars(own) for own in (module, *theirs))]
@@ -88,6 +87,13 @@ def _overridden_moves(inventory: Inventory) -> Iterator[Finding]:
                 "is not called when a parent module moves, nor for DataParallel's replicas.",
                 "Remove the override. Register tensors with register_buffer, and declare other "
                 "objects as a devres.DeviceResource.",
+            )
+        if any("__del__" in vars(cls) for cls in theirs):
+            yield Finding(
+                path,
+                f"{type(module).__name__} has a __del__, which runs for every replica and copy, so "
+                "a native handle that it frees is freed while the original still needs it.",
+                "Build the handle in a devres.DeviceResource and free it in destroy().",
             )
 
 

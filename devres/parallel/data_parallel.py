@@ -108,6 +108,8 @@ class DataParallel(nn.DataParallel[M]):
         for output in outputs:
             if isinstance(output, ExceptionWrapper):
                 _reraise(output)
+        if torch.is_grad_enabled() and torch_private.compiled_backward_races(self.module):
+            torch_private.separate_backward_contexts(_tensors_in(outputs))
         return outputs
 
     def __getattr__(self, name: str) -> Any:
@@ -165,10 +167,16 @@ class _Runtime:
 
     def run(self, devices: list[torch.device], calls: list[tuple[Any, ...]]) -> list[Any]:
         """Ctrl-C ends the wait but not the calls: replicas that exchange data must all run."""
+        # Not the jobs' results, which a worker still holds for a moment after it has reported.
+        outputs: list[Any] = [None] * len(calls)
+        calls = [(outputs, *call) for call in calls]
         if any(map(Worker.is_current, list(self._workers.values()))):
-            return [_call_replica(*call) for call in calls]  # a replica has called its wrapper
-        jobs = submit_together(self._workers_for(devices), _call_replica, calls)
-        return [job.result() for job in jobs]
+            for call in calls:  # a replica has called its own wrapper
+                _call_replica(*call)
+        else:
+            for job in submit_together(self._workers_for(devices), _call_replica, calls):
+                job.result()
+        return outputs
 
     def _workers_for(self, devices: list[torch.device]) -> Iterator[Worker]:
         repeats: Counter[torch.device] = Counter()
@@ -181,18 +189,21 @@ class _Runtime:
 
 
 def _call_replica(
+    outputs: list[Any],
     state: CallerState,
     index: int,
     replica: nn.Module,
     inputs: Any,
     kwargs: dict[str, Any],
     device: torch.device,
-) -> Any:
+) -> None:
     try:
+        inputs = inputs if isinstance(inputs, list | tuple) else (inputs,)
         with state.applied(device):
-            return replica(*(inputs if isinstance(inputs, list | tuple) else (inputs,)), **kwargs)
+            outputs[index] = state.context.copy().run(replica, *inputs, **kwargs)
     except Exception:
-        return ExceptionWrapper(where=f"in replica {index} on device {device.index} ({device})")
+        where = f"in replica {index} on device {device.index} ({device})"
+        outputs[index] = ExceptionWrapper(where=where)
 
 
 def _reraise(failure: ExceptionWrapper) -> None:
@@ -205,7 +216,7 @@ def _reraise(failure: ExceptionWrapper) -> None:
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """The tensors that `scatter` would split."""
+    """The tensors that `scatter` would split, or `gather` join."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, tuple | list | dict):

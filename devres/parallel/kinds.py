@@ -11,7 +11,7 @@ import gc
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ import numpy as np
 
 from devres.parallel import torch_private
 
-Parts = Sequence[Any]
+Parts = list[Any] | tuple[Any, ...]
 Owned = Mapping[int, Any]
 """The model's own modules, parameters and buffers, by id."""
 
@@ -100,6 +100,7 @@ def _mapping(base: Any) -> Kind:
 
     def parts(obj: Any, owned: Owned) -> Parts:
         if base is dict:
+            obj = obj.copy() if type(obj) is dict else obj  # another thread may be editing it
             return [*dict.keys(obj), *dict.values(obj)]
         entries = list(base.items(obj))  # in one pass, since a weak entry may vanish
         return [key for key, _ in entries] + [value for _, value in entries]
@@ -129,7 +130,7 @@ def _create_deque(obj: Any, parts: Parts) -> Any:
 
 def _fill_array(copy: Any, parts: Parts) -> None:
     if copy.dtype == object:
-        np.asarray(copy).flat = np.fromiter(parts, object, len(parts))
+        np.asarray(copy).flat[:] = np.fromiter(parts, object, len(parts))
 
 
 @functools.lru_cache(maxsize=1024)

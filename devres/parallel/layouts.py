@@ -1,11 +1,10 @@
 """Where the instances of a class keep their references, and which values can hold none."""
 
 import enum
-import gc
 import logging
 import threading
 import types
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import compress
 from typing import Any
@@ -14,16 +13,19 @@ import numpy as np
 import torch
 from torch import nn
 
+from devres._native import sift
 from devres.parallel import kinds, torch_private
 from devres.parallel.kinds import Kind, Parts
 
 Attributes = dict[Any, Any]
 """Values by name, or by descriptor for those stored outside `__dict__`, as slots are."""
 
-ATOMS = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, bytearray, range, type(...), types.CodeType}
-    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
+_ATOM_TUPLE: tuple[Any, ...] = (
+    *(int, float, str, type(None), bool, complex, bytes, bytearray, range, type(...)),
+    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, types.CodeType),
+    *(np.dtype(code).type for code in "dlfiqehbBHILQFD?US"),
 )
+ATOMS = frozenset(_ATOM_TUPLE)
 PLAN_CACHE = "_devres_cache"
 
 # One of each exists per process, or it describes the past. Most lead to the whole interpreter.
@@ -32,11 +34,14 @@ _NEVER_SEARCHED = (
     *(types.FrameType, types.TracebackType, np.number, np.bool_, np.character, np.dtype),
 )
 _NEVER_SEARCHED_PACKAGES = ("devres.core", "devres._", "devres.parallel", *torch_private.COMPILER)
+# A trainer attaches itself to the model, and owns files and processes that no replica should copy.
+_TRAINERS = (
+    *("lightning.pytorch.trainer.", "pytorch_lightning.trainer."),
+    *("lightning.fabric.fabric", "lightning_fabric.fabric", "accelerate.accelerator"),
+)
 
-_BUILT_IN_CONTAINERS = frozenset({list, tuple, dict, set, frozenset, deque})
-_SHORT = 16
-_CHUNK = 2048
-_PLAIN_DEPTH = 8
+_NOT_ATTRIBUTES = torch_private.REGISTRIES | {PLAN_CACHE}
+_SHORT = 64
 
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
@@ -54,7 +59,7 @@ class Layout:
 
     def __init__(self, cls: type) -> None:
         self.kind, added = _kind_and_python_classes(cls)
-        self.has_dict = cls.__dictoffset__ != 0 and self.kind is not TENSOR
+        self.has_dict = cls.__dictoffset__ != 0 and self.kind is not TENSOR and not _fakes_dict(cls)
         self.fields = self.kind.fields + tuple(
             field
             for base in added
@@ -87,6 +92,15 @@ class Layout:
                 instance_dict(obj)[name] = value
 
 
+def _fakes_dict(cls: type) -> bool:
+    """A proxy may pass off its target's `__dict__` as its own, and writing it would edit that."""
+    for base in cls.__mro__:
+        if "__dict__" in vars(base):
+            real = (types.GetSetDescriptorType, types.MemberDescriptorType)
+            return not isinstance(vars(base)["__dict__"], real)
+    return False
+
+
 def _is_native(cls: type) -> bool:
     """Whether the class is written in C and has state there, which a mere mixin has not."""
     if isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType):
@@ -99,7 +113,7 @@ def _kind_and_python_classes(cls: type) -> tuple[Kind, list[type]]:
     if issubclass(cls, torch.Tensor):
         return TENSOR, []
     base = next(base for base in cls.__mro__ if base in kinds.KINDS or _is_native(base))
-    kind = kinds.KINDS.get(base, kinds.NATIVE)
+    kind = kinds.NATIVE if _fakes_dict(cls) else kinds.KINDS.get(base, kinds.NATIVE)
     if any("__del__" in vars(ancestor) for ancestor in cls.__mro__) and kind is not kinds.NATIVE:
         kind = kinds.refusing("has a __del__, which a copy would run a second time", kind)
     elif issubclass(cls, threading.Thread | torch.jit.ScriptModule):
@@ -117,9 +131,10 @@ class Layouts(dict[type, Layout | None]):
         super().__init__(dict.fromkeys(ATOMS))
 
     def __missing__(self, cls: type) -> Layout | None:
-        skipped = issubclass(cls, _NEVER_SEARCHED) or (
-            str(cls.__module__).startswith(_NEVER_SEARCHED_PACKAGES)
-            and not issubclass(cls, nn.Module)
+        skipped = not issubclass(cls, nn.Module) and (
+            issubclass(cls, _NEVER_SEARCHED)
+            or str(cls.__module__).startswith(_NEVER_SEARCHED_PACKAGES)
+            or any(str(base.__module__).startswith(_TRAINERS) for base in cls.__mro__)
         )
         layout = self[cls] = None if skipped else Layout(cls)
         return layout
@@ -130,39 +145,15 @@ class Layouts(dict[type, Layout | None]):
         return layout
 
     def worth_searching(self, parts: Parts) -> Parts:
-        """`parts`, less most of those that are plain data, without a Python step for each.
+        """`parts`, less those that are plain data, without a Python step for each.
 
         Nothing is remembered between calls. A list has no version, and comparing it with a saved
         copy would take a parameter for the number that it equals.
         """
-        if len(parts) <= _SHORT:
-            return parts
-        if self._is_plain(parts):
-            return ()
-        if len(parts) <= _CHUNK:
-            return self._searched(parts)
-        chunks = (parts[start : start + _CHUNK] for start in range(0, len(parts), _CHUNK))
-        return [
-            part for chunk in chunks if not self._is_plain(chunk) for part in self._searched(chunk)
-        ]
-
-    def _searched(self, parts: Parts) -> Parts:
-        return list(compress(parts, map(self.__getitem__, map(type, parts))))
-
-    def _is_plain(self, parts: Parts) -> bool:
-        """Whether these are atoms, or built-in containers of them, judged a level at a time."""
-        for _ in range(_PLAIN_DEPTH):
-            classes = set(map(type, parts))
-            searched = set(filter(self.__getitem__, classes))
-            if not searched:
-                return True
-            if not searched <= _BUILT_IN_CONTAINERS:
-                return False
-            if searched != classes:
-                parts = self._searched(parts)
-            distinct = dict(zip(map(id, parts), parts, strict=True))
-            parts = gc.get_referents(*distinct.values())
-        return False
+        parts = sift(parts, _ATOM_TUPLE)
+        if len(parts) > _SHORT:  # perhaps of a type that `sift` does not know, such as an enum
+            return list(compress(parts, map(self.__getitem__, map(type, parts))))
+        return parts
 
 
 def searched_attributes(attributes: Attributes) -> Attributes:
@@ -170,8 +161,6 @@ def searched_attributes(attributes: Attributes) -> Attributes:
     return {
         name: value
         for name, value in attributes.items()
-        if (cls := type(value)) not in ATOMS
-        and (cls is not OrderedDict or value)
-        and name not in torch_private.REGISTRIES
-        and name != PLAN_CACHE
+        if (value if type(value) is OrderedDict else type(value) not in ATOMS)
+        and name not in _NOT_ATTRIBUTES
     }

@@ -19,9 +19,8 @@ def broadcast(tensors: Sequence[Tensor], devices: list[int], detach: bool) -> li
     """Each device's copies of tensors that are on the first device, which shares their memory."""
     trained = [] if detach else [tensor for tensor in tensors if tensor.requires_grad]
     fixed = [tensor for tensor in tensors if detach or not tensor.requires_grad]
-    with torch.no_grad():
-        # The first replica keeps the buffers themselves, so that running statistics are updated.
-        copies = _copy([t.detach() if t.requires_grad else t for t in fixed], devices)
+    # The first replica keeps the buffers themselves, so that running statistics are updated.
+    copies = _copy([t.detach() if t.requires_grad else t for t in fixed], devices)
     if not trained:
         return copies
     outputs, count = _Broadcast.apply(devices, *trained), len(trained)

@@ -1,5 +1,6 @@
-"""Every private torch name that replication relies on. Checked on torch 2.13."""
+"""Every private torch name that replication relies on. Checked on torch 2.13 and 2.14."""
 
+import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -43,6 +44,8 @@ CALL_HOOKS = frozenset(name for name in CALLS if name.endswith("hooks"))
 RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
 """Left pointing at the original, these make a replica pack its weights for cuDNN."""
 
+_SHARES_BACKWARD_CONTEXT = torch.__version__ < "2.14"
+
 _STOCK_REPLICATE = (
     nn.Module._replicate_for_data_parallel,
     # This one recompiles, drops the hooks, and takes the graph away from the original.
@@ -55,18 +58,18 @@ def registered(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any],
     return module._modules, module._parameters, module._buffers
 
 
-def is_bookkeeping(module: nn.Module, name: str, value: Any, is_torch_class: bool) -> bool:
+def is_bookkeeping(module: nn.Module, name: str, value: Any) -> bool:
     """Whether torch keeps this attribute right, or replicas have no use for it."""
-    if name in CALLS:
-        return False
-    if name in _CHECKPOINT_HOOKS or (is_torch_class and name.startswith("_")):
+    if name in _CHECKPOINT_HOOKS:
+        return True
+    if name.startswith("_") and type(module).__module__.startswith(("torch.ao", *COMPILER)):
         return True
     if isinstance(module, nn.RNNBase) and name.startswith("_flat_weight"):
         return True
     if isinstance(module, torch.jit.ScriptModule):
         return name.startswith("_") or isinstance(value, ScriptMethod)
-    # Pruning, `spectral_norm` and `weight_norm` compute it anew before each call.
-    return any(name + suffix in module._parameters for suffix in ("_orig", "_g"))
+    # A replica mirrors its parameters. Pruning and the norms compute this before each call.
+    return any(name + suffix in module._parameters for suffix in ("", "_orig", "_g"))
 
 
 def replicates_itself(cls: type[nn.Module]) -> bool:
@@ -208,13 +211,49 @@ def _cached_per_replica(name: str, stock: property) -> property:
     return property(get, stock.fset)
 
 
+def compiled_backward_races(model: nn.Module) -> bool:
+    """Up to torch 2.13, all compiled backward functions of one pass enter one `Context`.
+
+    Entering it from two device threads at once raises "cannot enter context".
+    """
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None or not _SHARES_BACKWARD_CONTEXT:
+        return False
+    return any(
+        module._compiled_call_impl is not None or isinstance(module, frames.OptimizedModule)
+        for module in model.modules()
+    )
+
+
+def separate_backward_contexts(outputs: Iterable[Tensor]) -> None:
+    """Give each compiled function in the replicas' graphs a copy of that context."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen: set[Any] = {None}
+    while pending:
+        node = pending.pop()
+        if node in seen or node.name() in ("ScatterBackward", "_BroadcastBackward"):
+            continue
+        seen.add(node)
+        if node.name() == "CompiledFunctionBackward":
+            node.register_prehook(_copy_backward_context)
+        pending += [following for following, _ in node.next_functions]
+
+
+def _copy_backward_context(gradients: Any) -> None:
+    if (
+        torch._C._is_key_in_tls("context")
+        and (shared := torch._C._get_obj_in_tls("context")) is not None
+    ):
+        torch._C._stash_obj_in_tls("context", shared.copy())
+
+
 def device_index(device: Any) -> int:
     return _get_device_index(device, optional=True)
 
 
-def broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int]) -> list[list[Tensor]]:
+def broadcast_coalesced(tensors: list[Tensor], devices: list[int]) -> list[list[Tensor]]:
     """`torch.nn.parallel.comm.broadcast_coalesced` for real tensors, less its Python loops."""
-    return torch._C._broadcast_coalesced(tensors, devices, 10 * 2**20)  # type: ignore[attr-defined]
+    return torch._C._broadcast_coalesced(tensors, devices, 10 * 2**20)
 
 
 def sum_over_devices(destination: int, by_device: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
@@ -223,11 +262,11 @@ def sum_over_devices(destination: int, by_device: Sequence[Sequence[Tensor]]) ->
     return ReduceAddCoalesced.apply(destination, len(by_device[0]), *flat)
 
 
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
+def flatten(tensors: list[Tensor]) -> Tensor:
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
-def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+def unflatten(flat: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
     """Pieces that autograd does not know to be views, so that each has its own version counter."""
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        return torch._C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[attr-defined]
+        return torch._C._nn.unflatten_dense_tensors(flat, like)
