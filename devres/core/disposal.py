@@ -77,7 +77,7 @@ def dispose_postponed() -> None:
 
 
 def destroy(shelf: "Shelf", entry: "Entry") -> None:
-    """For a claimed entry, under `plain_execution`. A failure is logged, so that others still go."""
+    """For a claimed entry, under `plain_execution`. A failure is logged, so others still go."""
     assert entry.frozen is not None
     try:
         entry.frozen.view.destroy(entry.plan)

@@ -156,7 +156,7 @@ def test_methods_run_on_private_snapshots_with_every_mode_off(devices):
         assert torch.accelerator.current_stream(device) == stream
         assert not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
         assert not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("sim"))
-        with pytest.raises(AttributeError, match="Custom.*frozen view"):
+        with pytest.raises(AttributeError, match=r"Custom.*frozen view"):
             self.cached = 1
         seen.append(inspect.stack(0)[1].function)
         return True

@@ -1,0 +1,59 @@
+"""The interpreter ends quietly with plans, leases and workers still alive."""
+
+import os
+
+from tests.support import run_python
+
+RUNS = 100
+
+# Importing torch a hundred times would take minutes, so each run is forked after the imports. It
+# still goes through the whole shutdown. `make soak` starts each from nothing instead.
+PROGRAM = """
+import faulthandler, gc, itertools, os, sys, threading
+import finufft, torch
+import devres, devres.nufft
+from devres import DataParallel, Pool
+
+torch.set_num_threads(1)
+devices = devres.testing.simulate(2)
+gc.freeze()
+for run in range(1, int(sys.argv[1])):
+    if (child := os.fork()) == 0:
+        break
+    assert os.waitpid(child, 0)[1] == 0, f"run {run} failed"
+faulthandler.enable()
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(8))
+        self.op = devres.nufft.Nufft(torch.rand(1, 5), (8,), backend="finufft")
+
+    def forward(self, x):
+        return self.op(self.gain * x).abs()
+
+def keep_looking_up():
+    for size in itertools.count():
+        with scratch.use("cpu", size % 2):
+            busy.set()
+
+model, x, busy = Model().to(devices[0]), torch.ones(2, 8), threading.Event()
+scratch = devres.resource(lambda device, size: [size], destroy=list.clear)
+lease = scratch.use("cpu", 9)
+lease.__enter__()
+results = Pool(model, devices).map(itertools.repeat(x))
+next(results)
+threading.Thread(target=keep_looking_up, daemon=True).start()
+busy.wait()
+parallel = DataParallel(model)
+parallel(x).sum().backward()
+print("done")
+"""
+
+
+def test_exit_is_clean_a_hundred_times_in_a_row():
+    processes, forks = (RUNS, 1) if os.environ.get("DEVRES_SOAK") else (1, RUNS)
+    for _ in range(processes):
+        result = run_python(PROGRAM, forks, timeout=280)
+        assert result.stderr == ""
+        assert result.stdout == "done\n" * forks
