@@ -27,23 +27,23 @@ _PROBE_OFFSETS = ((3, 3), (1, 5), (0, 1))
 
 # Why torch's comparison serves on each prepared device; None where the kernel does.
 _problems: dict[int, str | None] = {}
-_lock = threading.RLock()
+# One per device, so that waiting for one device's stream holds up no other.
+_locks: dict[int, "threading.RLock"] = {}
 
 
 def prepare_device(device: torch.device) -> None:
     """Load and check the kernel, once per device. Call it outside graph capture."""
-    with _lock:
+    with _locks.setdefault(device.index, threading.RLock()):
         if device.index in _problems:
             return
         try:
             _load_and_check(device)
+        except _NotNow:
+            return
         except (OSError, RuntimeError) as error:
             _problems[device.index] = str(error)
-            # Nothing is amiss on ROCm, and nothing can be mended.
-            level = logging.INFO if torch.version.hip else logging.WARNING
-            _log.log(
-                level, "devres compares sources on %s with torch, more slowly: %s", device, error
-            )
+            level = logging.INFO if torch.version.hip else logging.WARNING  # nothing to mend there
+            _log.log(level, "comparing sources on %s with torch, more slowly: %s", device, error)
         else:
             _problems[device.index] = None
 
@@ -51,7 +51,11 @@ def prepare_device(device: torch.device) -> None:
 def kernel_problem(device: torch.device) -> str | None:
     """Why torch's comparison serves on this device, or None if the kernel does."""
     prepare_device(device)
-    return _problems[device.index]
+    return _problems.get(device.index, "there was no memory for the kernel's self-check")
+
+
+class _NotNow(Exception):
+    """The check could not be made, and the next miss will try again."""
 
 
 def _load_and_check(device: torch.device) -> None:
@@ -73,7 +77,13 @@ def _check_kernel(device: torch.device, stream: int) -> None:
         probe = bytearray([margin] * offset) + pattern[:_PROBE_NBYTES] + bytes([margin] * 16)
         if changed is not None:
             probe[offset + changed] ^= 0x80
-        return torch.frombuffer(probe, dtype=torch.uint8).to(device)
+        try:
+            uploaded = torch.frombuffer(probe, dtype=torch.uint8).to(device)
+        except torch.OutOfMemoryError:
+            raise _NotNow from None
+        if type(uploaded) is not torch.Tensor:  # a tracer's, with no memory behind its pointer
+            raise _NotNow
+        return uploaded
 
     for left_offset, right_offset in _PROBE_OFFSETS:
         left = upload(left_offset, 0)
@@ -94,9 +104,9 @@ def _check_kernel(device: torch.device, stream: int) -> None:
 
 
 def _reset_after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()  # its holder may not have survived
+    _locks.clear()  # their holders may not have survived
     _problems.clear()
 
 
-os.register_at_fork(after_in_child=_reset_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,4 +1,4 @@
-"""cuFFT handles, scratch memory and a bridge to CuPy. Importing this loads neither CuPy nor CUDA."""
+"""cuFFT handles, scratch memory and a bridge to CuPy. CuPy is imported on first use."""
 
 from devres.cuda.bridge import cupy_context, to_cupy, to_torch
 from devres.cuda.buffer import Buffer

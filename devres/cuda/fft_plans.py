@@ -1,4 +1,4 @@
-"""The plans that `FFT` lends: cuFFT's on CUDA devices, and torch.fft under the same face elsewhere."""
+"""The plans that `FFT` lends: cuFFT's on CUDA devices, and a wrapper of torch.fft elsewhere."""
 
 import math
 

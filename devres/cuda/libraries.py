@@ -8,21 +8,27 @@ import torch
 
 def install_command() -> str:
     if torch.version.hip:
-        return "CUPY_INSTALL_USE_HIP=1 pip install 'cupy>=14'"
+        return 'CUPY_INSTALL_USE_HIP=1 pip install "cupy>=14"'
     major = (torch.version.cuda or "13").partition(".")[0]
-    return f"pip install 'cupy-cuda{major}x>=14'"
+    return f'pip install "cupy-cuda{major}x>=14"'
 
 
 def cupy() -> ModuleType:
-    return _loaded("cupy")
+    return _loaded(with_cufft=False)
 
 
 def cufft() -> ModuleType:
-    return _loaded("cufft")
+    return _loaded(with_cufft=True)
 
 
-def _loaded(name: str) -> ModuleType:
-    found = _try_import(name)
+def load_all() -> None:
+    """Raise an ImportError that holds only the cause, if anything is missing."""
+    if isinstance(cause := _try_import(True), str):
+        raise ImportError(cause)
+
+
+def _loaded(with_cufft: bool) -> ModuleType:
+    found = _try_import(with_cufft)
     if isinstance(found, str):
         raise ImportError(
             f"CuPy could not be loaded ({found}); install it with `{install_command()}`."
@@ -30,15 +36,14 @@ def _loaded(name: str) -> ModuleType:
     return found
 
 
-@cache  # a failed import is slow, and FFT would repeat it on every call
-def _try_import(name: str) -> ModuleType | str:
+@cache
+def _try_import(with_cufft: bool) -> ModuleType | str:
     try:
         import cupy
 
         if not hasattr(cupy.cuda.Stream, "from_external"):
             return f"version {cupy.__version__} is older than 14"
         # Only the attribute, not `import cupy.cuda.cufft`, makes CuPy look for the library.
-        return cupy.cuda.cufft if name == "cufft" else cupy
+        return cupy.cuda.cufft if with_cufft else cupy
     except (ImportError, OSError, RuntimeError) as error:
-        # CuPy wraps the cause in a page of advice.
-        return " ".join(str(error.__cause__ or error).split())
+        return " ".join(str(error.__cause__ or error).split())  # CuPy adds a page of advice

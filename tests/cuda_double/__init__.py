@@ -46,6 +46,11 @@ def context():
     return binding.library().double_context()
 
 
+def in_use(tensor):
+    """Whether work on a tensor's memory might still be running, for all the host knows."""
+    return bool(binding.library().double_in_use(tensor.data_ptr(), tensor.nbytes))
+
+
 def live_cufft_plans():
     return binding.library().double_live_cufft_plans()
 
@@ -76,13 +81,21 @@ def capacity(device, nbytes):
         binding.library().double_set_capacity(device, _DEFAULT_CAPACITY)
 
 
-def expect_kernel(source, name):
-    """Allow launches of a kernel, which then run its source compiled for the host."""
+@contextmanager
+def kernel(source, name):
+    """Allow launches of a kernel, which run its source on the host. On a real GPU, do nothing."""
+    if not ACTIVE:
+        yield
+        return
     export = f"host_kernel::Kernel described = HOST_KERNEL({name});"
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "kernel.so")
+        built = Path(folder, f"{name}.so")
         command = ["g++", "-std=c++17", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", built]
         command += ["-include", HOST_KERNEL_HEADER, "-x", "c++", "-"]
         subprocess.run(command, input=f"{source}\n{export}\n", text=True, check=True)
         described = ctypes.c_char.in_dll(ctypes.CDLL(built), "described")
     binding.library().double_set_kernel(name.encode(), ctypes.addressof(described))
+    try:
+        yield
+    finally:
+        binding.library().double_set_kernel(name.encode(), None)

@@ -21,15 +21,14 @@ _SIGNATURES = {
     "double_violation": (None, c_char_p),
     "double_calls": (c_long, c_char_p),
     "double_set_hook": (None, c_char_p, Hook),
-    "double_owner": (c_int, c_void_p),
     "double_set_capacity": (None, c_int, c_size_t),
     "double_set_kernel": (None, c_char_p, c_void_p),
     "double_require_idle": (c_int, c_void_p, c_size_t, c_char_p),
+    "double_in_use": (c_int, c_void_p, c_size_t),
     "double_is_capturing": (c_int, c_void_p),
     "double_enqueue": (c_int, c_int, c_void_p, c_char_p, POINTER(Access), c_int, _Run, c_long),
     "cudaMalloc": (c_int, POINTER(c_void_p), c_size_t),
     "cudaStreamSynchronize": (c_int, c_void_p),
-    "cudaStreamDestroy": (c_int, c_void_p),
     "double_release": (c_int, c_void_p, c_char_p),
 }
 

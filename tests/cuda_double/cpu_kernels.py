@@ -81,8 +81,21 @@ def _written(operator, args, kwargs):
     return {id(leaf): leaf for leaf in tree_flatten(changed)[0] if _on_device(leaf)}
 
 
+def _rewrap_numbers(operator, args):
+    """Python is handed a number where torch had wrapped one, but few operators take it back."""
+    if torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+        return args
+    like = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+    return tuple(
+        torch.tensor(arg, dtype=torch.result_type(like, arg), device=_CPU)
+        if isinstance(arg, int | float | complex) and isinstance(parameter.type, torch.TensorType)
+        else arg
+        for arg, parameter in zip(args, operator._schema.arguments, strict=False)
+    )
+
+
 def _run_on_host(operator, *args, **kwargs):
-    leaves, structure = tree_flatten((args, kwargs))
+    leaves, structure = tree_flatten((_rewrap_numbers(operator, args), kwargs))
     device = _device_of(operator, leaves)
     stream = torch._C._cuda_getCurrentRawStream(device.index)
     capturing = binding.is_capturing(stream)
@@ -188,3 +201,4 @@ def install():
         [tensor.detach().to(device) for tensor in tensors] for device in devices
     ]
     torch.backends.cudnn.enabled = False
+    torch._C._jit_set_texpr_fuser_enabled(False)  # TorchScript would compile kernels of its own

@@ -113,7 +113,9 @@ class Plan(LibraryPlan):
     def set_points(self, points: Tensor, targets: Tensor | None = None) -> bool:
         if self._kind == 3:  # it would plan afresh inside, and leak its old bins
             return False
-        self._point_at(points, None)
+        with torch.cuda.device(self._device.index):
+            _refuse_capture("A change of a NUFFT plan's points")
+            self._point_at(points, None)
         return True
 
     def execute(self, data: Tensor, out: Tensor) -> None:
@@ -121,11 +123,8 @@ class Plan(LibraryPlan):
         # The library switches device itself, but then switches to what it takes to have been
         # current. On a new thread that is device 0, where it would create a context.
         with torch.cuda.device(self._device.index):
-            if self._kind == 3 and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "A type 3 NUFFT cannot be captured in a CUDA graph, because cuFINUFFT waits "
-                    "for the stream while it runs. Compute it outside the capture."
-                )
+            if self._kind == 3:
+                _refuse_capture("A type 3 NUFFT")
             for values_offset, modes_offset in self._offsets:
                 code = self._execute(
                     self._handle, values.data_ptr() + values_offset, modes.data_ptr() + modes_offset
@@ -140,6 +139,10 @@ class Plan(LibraryPlan):
             # Its memory goes to the driver's pool, which torch can reach only after a wait.
             with suppress(RuntimeError):
                 self._stream.synchronize()
+
+    @staticmethod
+    def oversampling(spec: Spec) -> float:
+        return _OVERSAMPLING
 
     @staticmethod
     def is_out_of_memory(error: BaseException) -> bool:
@@ -166,6 +169,14 @@ class Plan(LibraryPlan):
         error = CufinufftError(f"{failure}: {cause} (error {code}).")
         error.code = code
         raise error
+
+
+def _refuse_capture(what: str) -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{what} cannot be captured in a CUDA graph, because cuFINUFFT waits for the stream "
+            "during it. Run it outside the capture."
+        )
 
 
 def _rows(points: Tensor | None) -> tuple[int | None, ...]:

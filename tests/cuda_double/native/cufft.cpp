@@ -39,7 +39,7 @@ Plan* find_plan(cufftHandle handle, const std::string& label) {
   }
   if (plan->device != context) {
     violation((context == kNowhere ? "no context: " : "wrong device: ") + label, cudaSuccess);
-    return nullptr;
+    if (label != "cufftDestroy") return nullptr;  // a destructor could do nothing with the error
   }
   return plan;
 }

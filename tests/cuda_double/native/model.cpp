@@ -77,6 +77,17 @@ bool precedes(const Pending& access, const Clock& clock) {
   return seen != clock.end() && seen->second >= access.tick;
 }
 
+const Pending* find_unfinished(const void* pointer, size_t nbytes) {
+  const auto* start = static_cast<const char*>(pointer);
+  const auto* allocation = find_allocation(pointer);
+  if (!allocation) return nullptr;
+  for (const Pending& access : allocation->second.pending) {
+    const bool overlaps = access.start < start + nbytes && start < access.end;
+    if (overlaps && !precedes(access, state().finished)) return &access;
+  }
+  return nullptr;
+}
+
 std::string name_of(int owner) {
   return owner >= 0 ? "cuda:" + std::to_string(owner) : "the host or freed memory";
 }
@@ -276,19 +287,11 @@ cudaError_t synchronize_device(int device, const std::string& label) {
   return cudaSuccess;
 }
 
-cudaError_t require_idle(const void* pointer, size_t nbytes, const std::string& label) {
+cudaError_t require_idle(const void* start, size_t nbytes, const std::string& label) {
   Lock lock(mutex());
-  const auto* start = static_cast<const char*>(pointer);
-  const auto* allocation = find_allocation(pointer);
-  if (!allocation) return cudaSuccess;
-  for (const Pending& access : allocation->second.pending) {
-    if (access.start < start + nbytes && start < access.end &&
-        !precedes(access, state().finished)) {
-      return violation("still in use: " + label + " does not wait for " + access.label,
-                       cudaErrorUnknown);
-    }
-  }
-  return cudaSuccess;
+  const Pending* access = find_unfinished(start, nbytes);
+  if (!access) return cudaSuccess;
+  return violation("still in use: " + label + " does not wait for " + access->label, cudaErrorUnknown);
 }
 
 cudaError_t require_no_capture(const std::string& label) {
@@ -326,8 +329,12 @@ void double_set_hook(const char* name, int (*hook)()) { entry(name).hook = hook;
 int double_initialised() { return state().initialised; }
 int double_touched(int device) { return touched(device); }
 int double_context() { return context; }
-int double_owner(const void* pointer) { return owner_of(pointer); }
 void double_set_capacity(int device, size_t nbytes) { state().capacity[device] = nbytes; }
+
+int double_in_use(const void* start, size_t nbytes) {
+  Lock lock(mutex());
+  return find_unfinished(start, nbytes) != nullptr;
+}
 
 int double_require_idle(const void* start, size_t nbytes, const char* label) {
   return require_idle(start, nbytes, label);

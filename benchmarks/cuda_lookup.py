@@ -1,0 +1,75 @@
+"""A warm lease on a CUDA device: without sources, and with 1.6 MB of points in both checking modes.
+
+Each figure is the least of interleaved rounds, less the cost of calling an empty function. The
+yardstick is `torch.cuda.current_stream()`, which a cache written in Python must call to be right
+about streams. Everything is timed on the default stream and on a side stream, where a hit also
+asks the driver about graph capture.
+
+The host's share can be measured without a GPU, where the source is kept small:
+
+    tests/cuda_double/run benchmarks/cuda_lookup.py
+"""
+
+import argparse
+
+import torch
+from cuda_timing import best_seconds, require_gpu, verdict
+
+import devres
+
+
+class Plain(devres.DeviceResource):
+    def build(self, device, *args):
+        return object()
+
+
+def measure(x, points, calls):
+    plain, by_content, by_version = Plain(), Plain(), Plain()
+    by_version.source_check = "version"
+    snapshot = points.clone()
+
+    def lease():
+        with plain.use(x):
+            pass
+
+    def lease_by_version():
+        with by_version.use(x, points):
+            pass
+
+    def lease_by_content():
+        with by_content.use(x, points):
+            pass
+
+    quick = {
+        "nothing": lambda: None,
+        "torch.cuda.current_stream()": lambda: torch.cuda.current_stream(),
+        "lease, no sources": lease,
+        'lease, source_check="version"': lease_by_version,
+    }
+    waiting = {
+        'lease, source_check="content"': lease_by_content,
+        "torch.equal on that source": lambda: torch.equal(points, snapshot),
+    }
+    seconds = best_seconds(quick, calls, 15) | best_seconds(waiting, calls // 20, 15)
+    empty = seconds.pop("nothing")
+    return {name: value - empty for name, value in seconds.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only check that it runs")
+    calls = 100 if parser.parse_args().quick else 10_000
+    on_stand_in = require_gpu()
+    for label, stream in ("default", torch.cuda.default_stream()), ("side", torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            points = torch.rand(2, 64 if on_stand_in else 402 * 512, device="cuda")
+            seconds = measure(torch.empty(1, device="cuda"), points, calls)
+        print(f"\nOn the {label} stream")
+        for name, value in seconds.items():
+            print(f"  {name:<32}{value * 1e9:>12,.0f} ns")
+        ratio = seconds["lease, no sources"] / seconds["torch.cuda.current_stream()"]
+        verdict("  lease / current_stream()", ratio, 0.25)
+
+
+if __name__ == "__main__":
+    main()
