@@ -3,6 +3,7 @@
 #pragma once
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/SmallVector.h>
 
 #include "memory.h"
@@ -17,6 +18,10 @@ inline void copy_layout(const at::Tensor& to, const at::Tensor& from) {
 }
 
 inline at::Tensor relabel(const at::Tensor& tensor, c10::Storage storage, c10::DispatchKey key) {
+  // A view of a normal tensor stays normal in inference mode, and the other way round.
+  std::optional<c10::InferenceMode> mode;
+  if (tensor.is_inference() != c10::InferenceMode::is_enabled())
+    mode.emplace(tensor.is_inference());
   // Autograd's symbolic zeros have no memory; without their key, a kernel would read it.
   auto keys = (tensor.key_set() & c10::DispatchKeySet(c10::DispatchKey::ZeroTensor)).add(key);
   auto alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());

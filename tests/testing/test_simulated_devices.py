@@ -77,6 +77,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_values_and_gradients_equal_the_cpus(name):
     def run(device):
@@ -119,6 +120,21 @@ def test_symbolic_zeros_read_as_zeros():
     (gradient,) = torch.autograd.grad(x.sgn().sum(), x)
     assert gradient.device == x.device
     assert gradient.cpu().tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("made_in_inference", [False, True])
+@pytest.mark.parametrize("used_in_inference", [False, True])
+def test_views_and_results_are_inference_tensors_as_on_the_cpu(
+    made_in_inference, used_in_inference
+):
+    def kinds(device):
+        with torch.inference_mode(made_in_inference):
+            z = torch.ones(4, dtype=torch.complex64, device=device)
+        with torch.inference_mode(used_in_inference):
+            results = torch.view_as_real(z), z.unfold(0, 2, 1), z.view(2, 2), z.imag, z + 1
+            return [result.is_inference() for result in results]
+
+    assert kinds("sim:1") == kinds("cpu")
 
 
 def test_resizing_and_out_arguments_reach_the_callers_tensor():

@@ -98,4 +98,5 @@ RANK = """
 
 def test_gloo_ddp_equals_the_cpu(tmp_path):
     store = (tmp_path / "store").as_uri()
-    run_together(2, lambda rank: run_python(RANK, rank, store, env={"GLOO_SOCKET_IFNAME": "lo"}))
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"}
+    run_together(2, lambda rank: run_python(RANK, rank, store, env=loopback), timeout=150)
