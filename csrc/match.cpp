@@ -45,6 +45,15 @@ bool may_hold_sources(PyObject* value) {
          inherits(value, config.array_type) || inherits(value, config.module_type);
 }
 
+// devres.replicate keeps a parameter among the plain attributes as well, where it is found sooner.
+Py_ssize_t count_mirrored(PyObject* parameters, PyObject* attributes) {
+  Py_ssize_t count = 0, position = 0;
+  PyObject *name, *parameter;
+  while (PyDict_Next(parameters, &position, &name, &parameter))
+    count += PyUnicode_CheckExact(name) && PyDict_GetItem(attributes, name) == parameter;
+  return count;
+}
+
 Finder parameters_finder, buffers_finder, modules_finder;
 
 Ref table(PyObject* found) {
@@ -133,8 +142,9 @@ Verdict Match::state(PyObject* frozen, PyObject* module) {
                            PyLong_AsSsize_t(field(frozen, kStateBookkeeping));
   if (unexplained > 0) {
     PyObject* optional = field(frozen, kStateOptional);
-    for (Py_ssize_t i = 0; unexplained > 0 && i < Py_SIZE(optional); ++i)
+    for (Py_ssize_t i = 0; i < Py_SIZE(optional); ++i)
       unexplained -= PyDict_GetItem(attributes, field(optional, i)) != nullptr;
+    unexplained -= count_mirrored(parameters, attributes);
   }
   if (unexplained != 0) return Verdict::No;
 

@@ -44,9 +44,16 @@ _PARALLEL = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in ("cuda", "nufft", "testing"):
-        return importlib.import_module(f"devres.{name}")
-    if name in _PARALLEL:
-        return getattr(importlib.import_module(f"devres.parallel.{_PARALLEL[name]}"), name)
-    raise AttributeError(f"module 'devres' has no attribute {name!r}")
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> Any:
+        """Loads everything around the core on first use."""
+        if name in ("cuda", "nufft", "testing"):
+            return importlib.import_module(f"devres.{name}")
+        if name in _PARALLEL:
+            return getattr(importlib.import_module(f"devres.parallel.{_PARALLEL[name]}"), name)
+        raise AttributeError(f"module 'devres' has no attribute {name!r}")

@@ -1,6 +1,7 @@
-"""The extension in csrc/. Only `Lease`, `use` and `get` reach users."""
+"""The extension in csrc/. Only `use`, `get` and the lease reach users."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, final
 
 import torch
@@ -9,7 +10,7 @@ from devres.core import cache, keys
 from devres.core.devices import Where
 
 class Lookup:
-    def use(self, where: Where, /, *args: Any, **kwargs: Any) -> Lease: ...
+    def use(self, where: Where, /, *args: Any, **kwargs: Any) -> AbstractContextManager[Any]: ...
     def get(self, where: Where, /, *args: Any, **kwargs: Any) -> Any: ...
 
 @final

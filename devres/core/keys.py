@@ -161,7 +161,10 @@ class _Freezer:
         optional = _OPTIONAL_IN_RESOURCES if isinstance(module, Lookup) else _OPTIONAL
         skeleton = {name: attributes.pop(name) for name in _BOOKKEEPING & attributes.keys()}
         bookkeeping = len(skeleton)
-        # A replica holds its parameters as plain attributes.
+        # A replica holds its parameters as plain attributes: torch's only, ours as well.
+        for name, parameter in skeleton[private.PARAMETERS].copy().items():
+            if name in attributes and attributes[name] is parameter:
+                del attributes[name]
         former_parameters = attributes.pop(private.FORMER_PARAMETERS, ())
         attributes.pop(private.COMPILED_CALL, None)
         skeleton |= {name: attributes.pop(name) for name in optional if name in attributes}

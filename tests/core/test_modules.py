@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import devres
 from tests.core.plans import Plan, Recorder, lending, plan_of
 
 CPU = torch.device("cpu")
@@ -56,6 +57,14 @@ def test_data_parallel_matches_the_cpu_with_one_build_a_device(kind, devices):
     model.plan.source.data.mul_(2)
     torch.testing.assert_close(parallel(x).cpu(), 2 * expected)
     assert len(model.plan.alive) == 4
+
+
+def test_both_kinds_of_replica_share_the_plans_of_a_resource_with_children(devices):
+    resource = lending(lambda self, device: [self.layer.weight + self.own])
+    resource.layer, resource.own = nn.Linear(1, 1), nn.Parameter(torch.ones(1))
+    plan = plan_of(resource.to(devices[0]), devices[1])
+    for replicate in (nn.parallel.replicate, devres.replicate):
+        assert plan_of(replicate(resource, devices[:2])[1], devices[1]) is plan
 
 
 def test_a_replica_s_build_sees_its_parameters_as_parameters(devices):

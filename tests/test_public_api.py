@@ -1,0 +1,83 @@
+"""The public names and signatures. A line here may gain an optional argument, and nothing else."""
+
+import dataclasses
+import inspect
+import operator
+
+import pytest
+import torch
+
+import devres
+
+NAMES = {
+    devres: "DataParallel DeviceResource Pool check cuda nufft registry replicate resource testing",
+    devres.nufft: "Nufft type1 type2 type3",
+    devres.cuda: "Buffer FFT cupy_context to_cupy to_torch",
+    devres.testing: "check_resource set_capacity simulate",
+}
+SIGNATURES = """
+DeviceResource.__init__(self)
+DeviceResource.build(self, device, *args)
+DeviceResource.destroy(self, plan)
+DeviceResource.plan_nbytes(self, plan)
+DeviceResource.update(self, plan, device, *args)
+DeviceResource.is_out_of_memory(self, error)
+DeviceResource.use(self, where, /, *args)
+DeviceResource.get(self, where, /, *args)
+DeviceResource.clear(self, device=None)
+resource(factory, *, destroy=None, plan_nbytes=None, shareable=False)
+registry.stats()
+registry.clear(device=None)
+registry.budget(device)
+registry.set_budget(device, nbytes)
+replicate(module, devices, detach=False)
+DataParallel(module, device_ids=None, output_device=None, dim=0)
+check(module, *, distributed=False)
+Pool(module, devices=None, *, output_device='cpu', distributed=False)
+Pool.map(self, batches, progress=None)
+Pool.close(self)
+nufft.Nufft(points, shape, *, eps=None, sign=-1, fft_order=False, norm=None, backend='auto', \
+source_check='content')
+nufft.Nufft.forward(self, x)
+nufft.Nufft.adjoint(self, y)
+nufft.Nufft.normal(self, x, *, weights=None, maps=None)
+nufft.Nufft.density_weights(self)
+nufft.type1(points, values, shape, *, eps=None, sign=1, fft_order=False)
+nufft.type2(points, modes, *, eps=None, sign=-1, fft_order=False)
+nufft.type3(points, values, targets, *, eps=None, sign=1)
+cuda.FFT(shape, *, norm=None)
+cuda.FFT.forward(self, x)
+cuda.FFT.inverse(self, y)
+cuda.FFT.use(self, where, dtype, batch=1)
+cuda.Buffer.use(self, where, nbytes)
+cuda.cupy_context(where)
+cuda.to_cupy(tensor)
+cuda.to_torch(array)
+testing.simulate(n)
+testing.set_capacity(device, nbytes)
+testing.check_resource(resource, run, *args)
+"""
+
+
+@pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
+def test_names(module):
+    assert sorted(module.__all__) == NAMES[module].split()
+    assert set(module.__all__) <= set(dir(module))
+
+
+@pytest.mark.parametrize("line", SIGNATURES.strip().splitlines())
+def test_signatures(line):
+    name = line.partition("(")[0]
+    parameters = inspect.signature(operator.attrgetter(name)(devres)).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    assert f"{name}{inspect.Signature(bare)}" == line
+
+
+def test_defaults_and_fields():
+    resource = devres.resource(lambda device: [])
+    assert (resource.shareable, resource.source_check, resource.max_plans) == (False, "content", 16)
+    with resource.use("cpu"):
+        assert resource.plan_devices == {torch.device("cpu")}
+    fields = {field.name for field in dataclasses.fields(devres.registry.stats()[0])}
+    counts = {"plans", "leased", "nbytes", "hits", "builds", "updates", "evictions"}
+    assert fields == {"resource", "name", "device", "build_seconds"} | counts
