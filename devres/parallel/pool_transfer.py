@@ -30,6 +30,16 @@ def has_streams(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps", "meta")
 
 
+def _current_stream(device: torch.device) -> torch.Stream:
+    # CUDA's own classes, for their events: dropping a generic one opens a context on the thread's
+    # current GPU, so every rank would take memory on GPU 0. The two kinds must not be mixed.
+    return (torch.cuda if device.type == "cuda" else torch.accelerator).current_stream(device)
+
+
+def _new_stream(device: torch.device) -> torch.Stream:
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.Stream(device)
+
+
 @dataclasses.dataclass(slots=True)
 class Parcel:
     """A nested value on its way from one thread, stream or device to another."""
@@ -45,9 +55,7 @@ class Parcel:
         rebuild = _flatten(value, found)
         tensors = [_snapshot(tensor.detach(), pin) for _, tensor in found.values()]
         sources = {tensor.device for tensor in tensors}
-        events = [
-            torch.accelerator.current_stream(d).record_event() for d in sources if has_streams(d)
-        ]
+        events = [_current_stream(d).record_event() for d in sources if has_streams(d)]
         return cls(rebuild, tensors, events)
 
     def unpack(self, device: torch.device) -> Any:
@@ -60,7 +68,7 @@ class Parcel:
             return self.rebuild(
                 [t.clone() if _is_plain(t) and t.is_pinned() else t for t in self.tensors]
             )
-        stream = torch.accelerator.current_stream(device)
+        stream = _current_stream(device)
         for event in self.events:
             stream.wait_event(event)
         for tensor in filter(_is_plain, self.tensors):
@@ -98,7 +106,7 @@ class Courier:
 
     def _stream(self, device: torch.device) -> torch.Stream:
         if device not in self._streams:
-            self._streams[device] = torch.Stream(device)
+            self._streams[device] = _new_stream(device)
         return self._streams[device]
 
 

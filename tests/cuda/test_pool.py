@@ -1,5 +1,6 @@
 """Pool's streams. The stand-in reports every use of memory that is not ordered after the last."""
 
+import contextlib
 import threading
 from unittest import mock
 
@@ -8,9 +9,10 @@ import torch
 from torch import nn
 
 import devres
-from devres.parallel import pool_transfer
+from devres.parallel.pool_transfer import Courier, Parcel
 from tests import cuda_double
 from tests.parallel.pool_modules import PATIENCE, Calls, Planned, count_builds
+from tests.parallel.ranks import Ranks
 from tests.support import run_python
 
 pytestmark = pytest.mark.skipif(
@@ -109,14 +111,20 @@ def test_the_host_waits_for_events_and_never_for_a_whole_stream():
 
 @needs_stand_in
 @pytest.mark.parametrize(
-    ("owner", "name"), [(torch.Tensor, "record_stream"), (pool_transfer.Parcel, "unpack")]
+    ("owner", "name"), [(None, None), (torch.Tensor, "record_stream"), (Parcel, "unpack")]
 )
-def test_a_missing_precaution_would_be_noticed(owner, name):
+def test_an_upload_needs_both_its_wait_and_its_record_stream(owner, name):
+    """On one thread, so that no wait for something else happens to put things in order."""
     careless = {"unpack": lambda self, _: self.rebuild(self.tensors)}.get(name, lambda *_: None)
-    with devres.Pool(nn.Tanh(), [0]) as pool, mock.patch.object(owner, name, careless):
-        list(pool.map(torch.ones(40, 256)))
-    torch.cuda.synchronize(0)
-    assert any("race" in text for text in races())
+    gpu, courier = torch.device("cuda:0"), Courier()
+    parcel, total = Parcel.pack(torch.ones(256), pin=True), torch.zeros(256, device=gpu)
+    torch.cuda.synchronize(gpu)
+    torch.cuda.empty_cache()
+    with mock.patch.object(owner, name, careless) if owner else contextlib.nullcontext():
+        for _ in range(3):  # Each upload may get the memory of the one before.
+            total += courier.send(parcel, gpu).unpack(gpu)
+    assert total.mean().item() == 3
+    assert bool(races()) == (owner is not None)
 
 
 @needs_stand_in
@@ -126,8 +134,24 @@ def test_a_pool_leaves_other_gpus_untouched_and_exits_cleanly():
         from tests import cuda_double
 
         pool = devres.Pool(torch.nn.Linear(4, 4), ["cuda:1"])
+        assert len(list(pool.map(torch.ones(9, 4)))) == 9
         results = pool.map(itertools.repeat(torch.ones(4)))
         assert len(list(itertools.islice(results, 9))) == 9
         assert cuda_double.touched(1) and not cuda_double.touched(0)
     """)
     assert result.stderr == ""
+
+
+ranks = Ranks(2)
+end_ranks = ranks.fixture()
+
+
+@ranks.test
+def test_each_rank_takes_its_own_gpu_and_the_state_of_rank_0(rank):
+    module = Planned(torch.full((256,), rank + 2.0))
+    module.register_forward_hook(lambda _, inputs, output: (output, output.device.index))
+    with devres.Pool(module, distributed=True, output_device=rank) as pool:
+        results = list(pool.map(torch.full((256,), float(index)) for index in range(12)))
+    expected = [(2 * index, index % 2) for index in range(12)] if rank == 0 else []
+    assert [(output.mean().item(), gpu) for output, gpu in results] == expected
+    assert not (cuda_double.ACTIVE and cuda_double.touched(1 - rank))
