@@ -15,6 +15,7 @@ import torch
 import devres
 from devres.core import cuda_compare
 from devres.cuda import libraries
+from devres.nufft import backends
 
 
 class Library(NamedTuple):
@@ -78,8 +79,9 @@ def _gpu(device: torch.device) -> Iterator[str]:
 
 
 def _libraries() -> Iterator[Library]:
-    for name, needs_gpu in ("ducc0", False), ("finufft", False), ("cufinufft", True):
-        plan = importlib.import_module(f"devres.nufft.backends.{name}").Plan
+    for name in backends.NAMES:
+        plan = importlib.import_module(f"{backends.__name__}.{name}").Plan
+        needs_gpu = name == "cufinufft"
         purpose = f"NUFFTs on {'CUDA' if needs_gpu else 'the CPU'}"
         yield Library(name, purpose, plan.load, plan.install, needs_gpu)
     yield Library(

@@ -270,12 +270,23 @@ PyObject* py_is_capturing(PyObject*, PyObject* arguments) {
   return to_python(is_capturing(index, reinterpret_cast<void*>(stream)));
 }
 
+// The mode is the thread's, and needs no context.
+PyObject* py_exchange_capture_mode(PyObject*, PyObject* arguments) {
+  int wanted;
+  if (!PyArg_ParseTuple(arguments, "i", &wanted)) return nullptr;
+  auto mode = CaptureMode(wanted);
+  if (driver_is_open && !forked) driver.exchange_capture_mode(&mode);
+  return PyLong_FromLong(mode);
+}
+
 PyMethodDef functions[] = {
     {"cuda_attach", py_attach, METH_VARARGS, "Open the driver and find a device's context."},
     {"cuda_load_compare", py_load_compare, METH_VARARGS, "Load the compare kernel from PTX."},
     {"cuda_trust_compare", py_trust_compare, METH_VARARGS, "Let lookups use the kernel, or not."},
     {"cuda_compare", py_compare, METH_VARARGS, "Run the kernel, trusted or not. None: it did not."},
     {"cuda_is_capturing", py_is_capturing, METH_VARARGS, "Ask the driver. None: it cannot say."},
+    {"cuda_exchange_capture_mode", py_exchange_capture_mode, METH_VARARGS,
+     "Set this thread's capture mode and return the old one. Without a driver, do nothing."},
     {nullptr, nullptr, 0, nullptr},
 };
 

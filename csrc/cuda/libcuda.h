@@ -34,23 +34,23 @@ constexpr unsigned kPortableAndMapped = 0x01 | 0x02;
 
 // X(field, exported symbol, parameters). cuda.h renames some calls to _v2 with macros; the
 // unsuffixed symbols exist too, with an older ABI.
-#define DEVRES_DRIVER_CALLS(X)                                                                 \
-  X(error_name, cuGetErrorName, (Result, const char**))                                        \
-  X(get_device, cuDeviceGet, (int*, int))                                                      \
-  X(retain_primary_context, cuDevicePrimaryCtxRetain, (Context*, int))                         \
-  X(current_context, cuCtxGetCurrent, (Context*))                                              \
-  X(current_device, cuCtxGetDevice, (int*))                                                    \
-  X(push_context, cuCtxPushCurrent_v2, (Context))                                              \
-  X(pop_context, cuCtxPopCurrent_v2, (Context*))                                               \
-  X(load_module, cuModuleLoadData, (Module*, const void*))                                     \
-  X(get_function, cuModuleGetFunction, (Function*, Module, const char*))                       \
-  X(allocate_pinned, cuMemHostAlloc, (void**, size_t, unsigned))                               \
-  X(map_pinned, cuMemHostGetDevicePointer_v2, (DevicePointer*, void*, unsigned))               \
-  X(capture_status, cuStreamIsCapturing, (Stream, CaptureStatus*))                             \
-  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (CaptureMode*))                  \
-  X(synchronize, cuStreamSynchronize, (Stream))                                                \
-  X(launch, cuLaunchKernel,                                                                    \
-    (Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,   \
+#define DEVRES_DRIVER_CALLS(X)                                                               \
+  X(error_name, cuGetErrorName, (Result, const char**))                                      \
+  X(get_device, cuDeviceGet, (int*, int))                                                    \
+  X(retain_primary_context, cuDevicePrimaryCtxRetain, (Context*, int))                       \
+  X(current_context, cuCtxGetCurrent, (Context*))                                            \
+  X(current_device, cuCtxGetDevice, (int*))                                                  \
+  X(push_context, cuCtxPushCurrent_v2, (Context))                                            \
+  X(pop_context, cuCtxPopCurrent_v2, (Context*))                                             \
+  X(load_module, cuModuleLoadData, (Module*, const void*))                                   \
+  X(get_function, cuModuleGetFunction, (Function*, Module, const char*))                     \
+  X(allocate_pinned, cuMemHostAlloc, (void**, size_t, unsigned))                             \
+  X(map_pinned, cuMemHostGetDevicePointer_v2, (DevicePointer*, void*, unsigned))             \
+  X(capture_status, cuStreamIsCapturing, (Stream, CaptureStatus*))                           \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (CaptureMode*))                \
+  X(synchronize, cuStreamSynchronize, (Stream))                                              \
+  X(launch, cuLaunchKernel,                                                                  \
+    (Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, \
      void**, void**))
 
 struct Driver {

@@ -8,6 +8,8 @@ if it never does, they fall back to torch's comparison.
 import logging
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -24,6 +26,8 @@ _PTX_IN_CHECKOUT = _PACKAGE.parent.parent / "csrc" / "cuda" / "compare.ptx"
 _PROBE_NBYTES = 10_007
 # Offsets of the two probes that make the kernel read 16, 4 and 1 bytes at a time.
 _PROBE_OFFSETS = ((3, 3), (1, 5), (0, 1))
+
+_RELAXED_CAPTURE_MODE = 2
 
 # Why torch's comparison serves on each prepared device; None where the kernel does.
 _problems: dict[int, str | None] = {}
@@ -52,6 +56,19 @@ def kernel_problem(device: torch.device) -> str | None:
     """Why torch's comparison serves on this device, or None if the kernel does."""
     prepare_device(device)
     return _problems.get(device.index, "there was no memory for the kernel's self-check")
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Let this thread wait and free while another captures, which by default would ruin its graph.
+
+    The streams that it waits for must not be the ones being captured.
+    """
+    previous = _native.cuda_exchange_capture_mode(_RELAXED_CAPTURE_MODE)
+    try:
+        yield
+    finally:
+        _native.cuda_exchange_capture_mode(previous)
 
 
 class _NotNow(Exception):

@@ -72,7 +72,7 @@ class Buffer(DeviceResource):
     stream is given it next.
     """
 
-    def use(self, where: Tensor | torch.device | str, nbytes: int) -> "Lease":  # type: ignore[override]
+    def use(self, where: Tensor | torch.device | str, nbytes: int) -> "Lease":
         """A lease on a block of at least `nbytes`. Nearby sizes share one."""
         if isinstance(nbytes, bool) or not hasattr(nbytes, "__index__"):
             raise TypeError(f"Buffer.use: nbytes must be a whole number of bytes, not {nbytes!r}.")

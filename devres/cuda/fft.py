@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from devres import DeviceResource
 from devres.cuda import libraries
-from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan
+from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan, unscaled_fft
 
 if TYPE_CHECKING:
     from devres._native import Lease
@@ -54,7 +54,7 @@ class FFT(DeviceResource):
     def inverse(self, y: Tensor) -> Tensor:
         return self._transform(y, inverse=True)
 
-    def use(  # type: ignore[override]
+    def use(
         self, where: Tensor | torch.device | str, dtype: torch.dtype, batch: int = 1
     ) -> "Lease":
         """A lease on a plan for `batch` contiguous transforms of `dtype`."""
@@ -114,6 +114,8 @@ class _Cufft(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
+        if not _has_memory(x):
+            return unscaled_fft(x, len(fft.shape), inverse) * scale
         batch = x.numel() // math.prod(fft.shape)
         with fft.use(x, _complex_dtype(x.dtype), batch) as plan:
             out = plan.execute(x, inverse=inverse)
@@ -145,9 +147,26 @@ def _suits_cufft(x: Tensor) -> bool:
         x.is_cuda
         and not torch.compiler.is_compiling()
         and type(x) in (Tensor, nn.Parameter)
+        and not (torch.overrides.has_torch_function((x,)) and _is_being_traced())
         and x.numel() <= MAX_ELEMENTS
         and _has_cufft()
     )
+
+
+def _is_being_traced() -> bool:
+    """By make_fx, whose graph would allocate the output and never fill it."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
+
+
+def _has_memory(x: Tensor) -> bool:
+    """Not so the gradients of `is_grads_batched`, which look like any other tensor."""
+    try:
+        x.data_ptr()
+    except RuntimeError:
+        return False
+    return True
 
 
 @cache

@@ -10,6 +10,11 @@ from devres.cuda import bridge, libraries
 MAX_ELEMENTS = 2**31 - 1  # cuFFT's 32-bit planners, which are the ones CuPy calls
 
 
+def unscaled_fft(x: Tensor, ndim: int, inverse: bool) -> Tensor:
+    axes = tuple(range(-ndim, 0))
+    return torch.fft.ifftn(x, dim=axes, norm="forward") if inverse else torch.fft.fftn(x, dim=axes)
+
+
 class Plan:
     """`batch` complex transforms of `shape`, laid out contiguously one after another.
 
@@ -41,9 +46,7 @@ class Plan:
         pass
 
     def _transform(self, x: Tensor, inverse: bool) -> Tensor:
-        transform = torch.fft.ifftn if inverse else torch.fft.fftn
-        axes = tuple(range(-len(self.shape), 0))
-        return transform(x.to(self.dtype), dim=axes, norm="forward" if inverse else "backward")
+        return unscaled_fft(x.to(self.dtype), len(self.shape), inverse)
 
 
 class CufftPlan(Plan):

@@ -7,6 +7,7 @@
 #include <initializer_list>
 
 #include "host_kernel.h"
+// The kernel itself.
 #include "compare.cu"
 
 namespace {

@@ -48,11 +48,11 @@ def capture(stream):
         yield graph
 
 
-def warm_and_capture(device, step):
+def warm_and_capture(device, step, warm_ups=3):
     """Returns the graph, and the result that each replay overwrites."""
     stream = side_stream(device)
     with torch.cuda.stream(stream):
-        for _ in range(3):
+        for _ in range(warm_ups):
             step()
     with capture(stream) as graph:
         result = step()

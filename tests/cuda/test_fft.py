@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from devres.cuda import FFT, cupy_context
 from devres.testing import check_resource
@@ -81,6 +82,20 @@ def test_torch_func_transforms(device):
     matrix = numpy_fft(torch.eye(5), 1)
     for jacobian in torch.func.jacrev, torch.func.jacfwd:
         assert error(jacobian(lambda v: fft(v).imag)(x[:, 0]), matrix.imag) < 1e-14
+
+
+def test_batched_gradients_and_traced_graphs(device):
+    fft, x = FFT(5), random_data(5, dtype=torch.float64).to(device)
+    jacobian = torch.autograd.functional.jacobian(lambda v: fft(v).imag, x, vectorize=True)
+    assert error(jacobian, numpy_fft(torch.eye(5), 1).imag) < 1e-14
+    assert error(make_fx(fft)(x)(2 * x), numpy_fft(2 * x, 1)) < 1e-14
+
+
+def test_a_default_device_does_not_divert_it_from_cufft(device):
+    fft, x = FFT(5), random_data(5).to(device)
+    with torch.device("cuda"):
+        result = fft(x)
+    assert error(result, numpy_fft(x, 1)) < 1e-6 and fft.plan_devices == {device}
 
 
 def test_it_compiles_into_one_graph(device):

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import devres
+from devres.core.cuda_compare import beside_captures
 from devres.cuda import FFT, Buffer
-from devres.nufft import Nufft, type3
-from tests.cuda.helpers import Doubled, capture, side_stream, total, warm_and_capture
+from devres.nufft import Nufft, type2, type3
+from tests.cuda.helpers import Doubled, capture, on_new_thread, side_stream, total, warm_and_capture
 from tests.nufft.reference import (
     direct_adjoint,
     direct_forward,
@@ -110,6 +111,48 @@ def test_a_plan_dropped_during_a_capture_is_destroyed_after_it(device, x, source
     assert x.tolist() == [2] * 4 and len(destroyed) == 1
 
 
+def test_a_plan_on_another_device_dropped_during_a_capture_waits_too(two_devices, x):
+    resource, elsewhere = Doubled(), torch.ones(4, device=two_devices[0])
+    resource(elsewhere, elsewhere)
+    with capture(side_stream(x.device)) as graph:
+        x.add_(1)
+        resource.clear()
+    graph.replay()
+    devres.registry.clear()
+    assert x.tolist() == [2] * 4 and len(resource.destroyed) == 1
+
+
+def test_another_thread_can_opt_out_of_a_capture(device, x, source):
+    Doubled()(x, source)  # opens the driver
+
+    def wait():
+        with beside_captures():
+            torch.cuda.default_stream(device).synchronize()
+
+    with capture(side_stream(device)) as graph:
+        x.add_(1)
+        on_new_thread(wait)
+    graph.replay()
+    assert x.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("way", ["get", "kept lease"])
+def test_every_way_to_a_plan_keeps_it_for_the_graph(device, x, way):
+    resource = devres.resource(lambda device: torch.full((4,), 3.0, device=device), shareable=True)
+    lease = resource.use(x)
+
+    def step():
+        if way == "get":
+            return x * resource.get(x)
+        with lease as plan:
+            return x * plan
+
+    graph, result = warm_and_capture(device, step)
+    resource.max_plans = 0
+    graph.replay()
+    assert result.tolist() == [3] * 4 and total(resource, "plans") == 1
+
+
 def test_fft_and_buffer_replay(cupy, device):
     fft, scratch = FFT((4, 6), norm="ortho"), Buffer()
     x = random_data(3, 4, 6).to(device)
@@ -143,6 +186,25 @@ def test_a_nufft_replays_forward_adjoint_and_normal(cufinufft, device, source_ch
     assert error(normal, direct_normal(points, x, shape, weights.cpu())) < 4e-4
 
 
+@pytest.mark.parametrize("warm_ups", [1, 2, 3])
+def test_the_normal_operator_is_captured_however_short_the_warm_up(cufinufft, device, warm_ups):
+    points, shape = random_points(2, 200), (8, 10)
+    op, x = Nufft(points, shape).to(device), random_data(*shape).to(device)
+    graph, result = warm_and_capture(device, lambda: op.normal(x), warm_ups)
+    graph.replay()
+    assert error(result, direct_normal(points, x, shape)) < 4e-4
+
+
+@pytest.mark.parametrize("points_on_host", [False, True])
+def test_the_functional_form_replays_in_inference_mode(cufinufft, device, points_on_host):
+    points, x = random_points(2, 200), random_data(8, 10).to(device)
+    given = points if points_on_host else points.to(device)
+    with torch.inference_mode():
+        graph, result = warm_and_capture(device, lambda: type2(given, x))
+    graph.replay()
+    assert error(result, direct_forward(points, x, (8, 10))) < 2e-4
+
+
 def test_a_nuffts_backward_pass_replays(cufinufft, device):
     points, shape = random_points(2, 200), (8, 10)
     op, x = Nufft(points, shape).to(device), random_data(*shape).to(device).requires_grad_()
@@ -157,4 +219,4 @@ def test_a_type_3_nufft_refuses_capture_before_it_would_ruin_it(cufinufft, devic
     arguments = [each.to(device) for each in (random_points(1, 9), random_data(9))]
     arguments.append(random_points(1, 5, seed=3).to(device))
     with pytest.raises(RuntimeError, match="type 3 NUFFT cannot be captured"):
-        warm_and_capture(device, lambda: (type3(*arguments), arguments[1] + 1))
+        warm_and_capture(device, lambda: (arguments[1] + 1, type3(*arguments)))

@@ -75,6 +75,7 @@ def test_a_plan_is_destroyed_on_its_device_after_its_streams_work(
     if shareable:
         resource(x, x)
     with torch.cuda.stream(side_stream(device)), resource.use(x, x) as plan:
+        plan.apply(x)  # loading a kernel can make the host wait
         stall(device)
         plan.apply(x)
     assert not plan.is_idle()

@@ -114,6 +114,54 @@ def test_two_streams_get_two_plans_that_run_on_them(device, op, x):
     assert total(op, "builds") == total(op, "plans") == 2
 
 
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+@pytest.mark.parametrize("source_check", ["content", "version"])
+def test_learning_points_on_two_streams_at_once(device, x, source_check):
+    op = Nufft(nn.Parameter(POINTS.clone()), SHAPE, source_check=source_check).to(device)
+    main, streams = torch.cuda.current_stream(device), [side_stream(device), side_stream(device)]
+    for _ in range(3):
+        losses = []
+        for stream in streams:
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                stall(device)
+                losses.append(sum(op.normal(x).real.sum() for _ in range(3)))
+        for stream, loss in zip(streams, losses, strict=True):
+            main.wait_stream(stream)
+            loss.record_stream(main)
+        (grad,) = torch.autograd.grad(sum(losses), op.points)
+        points = op.points.detach().cpu().requires_grad_()
+        (6 * direct_normal(points, x, SHAPE).real.sum()).backward()
+        assert error(grad, points.grad) < 1e-3
+        for stream in streams:
+            main.wait_stream(stream)
+        with torch.no_grad():
+            op.points.mul_(0.9)
+
+
+@pytest.mark.parametrize("wrapper", [nn.DataParallel, devres.DataParallel])
+def test_learning_points_under_data_parallel(two_devices, wrapper):
+    op, x = Nufft(nn.Parameter(POINTS.clone()), SHAPE).to(two_devices[0]), random_data(4, *SHAPE)
+    model, optimizer = wrapper(op, [0, 1]), torch.optim.Adam(op.parameters(), lr=0.05)
+    counts = set()
+    for _ in range(3):
+        y = model(x)
+        assert error(y, direct_forward(op.points.detach(), x, SHAPE)) < 2e-4
+        y.abs().square().sum().backward()
+        optimizer.step()
+        counts.add(total(op, "plans"))
+    assert error(op.points, POINTS) > 0.01 and len(counts) == 1
+
+
+def test_a_batch_of_points_density_weights_and_compilation(device, op, x):
+    batch = random_points(4, 2, COUNT)
+    expected = torch.stack([direct_forward(*pair, SHAPE) for pair in zip(batch, x, strict=True)])
+    assert error(Nufft(batch, SHAPE).to(device)(x), expected) < 2e-4
+    assert op.density_weights().gt(0).all()
+    compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
+    assert error(compiled(x), direct_forward(POINTS, x, SHAPE)) < 2e-4
+
+
 def test_the_library_is_told_the_device_and_the_stream(double, device, op, x):
     stream = side_stream(device)
     with torch.cuda.stream(stream):
@@ -247,6 +295,18 @@ def test_a_device_that_stays_full_says_so_and_leaks_nothing(double, device, kind
             backend.Plan(*arguments)
         assert double.live_cufinufft_plans() == []
         backend.Plan(*arguments).close()
+
+
+def test_a_plan_whose_new_points_failed_is_never_run(double, device, x):
+    points, out = POINTS.to(device), x.new_empty(4, COUNT)
+    with torch.cuda.device(device):
+        plan = backend.Plan(Spec(2, SHAPE, -1, 1e-4, x.dtype, batch=4), points)
+    failing_once = double.hook("cudaStreamSynchronize", iter([2, 0, 0]).__next__)
+    with failing_once, pytest.raises(torch.OutOfMemoryError):
+        plan.set_points(points / 2)
+    assert double.live_cufinufft_plans() == [] and not plan.set_points(points)
+    with pytest.raises(RuntimeError, match="destroyed"):
+        plan.execute(x, out)
 
 
 def test_a_batch_beyond_32_bit_offsets_is_split(monkeypatch, device, op):

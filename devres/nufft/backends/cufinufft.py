@@ -105,20 +105,25 @@ class Plan(LibraryPlan):
             self._check(code, "make a plan")
             self._point_at(points, targets)
         except BaseException:
-            with suppress(RuntimeError):
-                self._stream.synchronize()
             self.close()
             raise
 
     def set_points(self, points: Tensor, targets: Tensor | None = None) -> bool:
-        if self._kind == 3:  # it would plan afresh inside, and leak its old bins
+        # Type 3 would plan afresh inside, and leak its old bins.
+        if self._kind == 3 or not self._handle:
             return False
         with torch.cuda.device(self._device.index):
             _refuse_capture("A change of a NUFFT plan's points")
-            self._point_at(points, None)
+            try:
+                self._point_at(points, None)
+            except BaseException:  # the library has freed the plan's grids
+                self.close()
+                raise
         return True
 
     def execute(self, data: Tensor, out: Tensor) -> None:
+        if not self._handle:  # which the library would dereference
+            raise RuntimeError("This cuFINUFFT plan has been destroyed.")
         values, modes = (out, data) if self._kind == 2 else (data, out)
         # The library switches device itself, but then switches to what it takes to have been
         # current. On a new thread that is device 0, where it would create a context.
@@ -134,11 +139,14 @@ class Plan(LibraryPlan):
 
     def close(self) -> None:
         handle, self._handle = self._handle, ctypes.c_void_p()
-        if handle:
-            self._destroy(handle)
-            # Its memory goes to the driver's pool, which torch can reach only after a wait.
-            with suppress(RuntimeError):
-                self._stream.synchronize()
+        if not handle:
+            return
+        with suppress(RuntimeError):  # a failed device must not hide the error that led here
+            self._stream.synchronize()
+        self._destroy(handle)
+        # Its memory goes to the driver's pool, which torch can reach only after another wait.
+        with suppress(RuntimeError):
+            self._stream.synchronize()
 
     @staticmethod
     def oversampling(spec: Spec) -> float:

@@ -11,8 +11,9 @@ using namespace model;
 using Status = cufftResult;
 
 #undef TRY
-#define TRY(call) \
-  if (const cudaError_t error_ = (call)) return error_ == cudaErrorMemoryAllocation ? CUFFT_ALLOC_FAILED : CUFFT_EXEC_FAILED;
+#define TRY(call)                        \
+  if (const cudaError_t error_ = (call)) \
+    return error_ == cudaErrorMemoryAllocation ? CUFFT_ALLOC_FAILED : CUFFT_EXEC_FAILED;
 
 namespace {
 
@@ -59,7 +60,8 @@ void transform(const Plan& plan, const std::complex<Real>* in, std::complex<Real
     for (size_t i = 0; i < plan.count; ++i) {
       const size_t k = i / stride % length;
       to[i] = 0;
-      for (size_t n = 0; n < length; ++n) to[i] += from[i - k * stride + n * stride] * roots[k * n % length];
+      for (size_t n = 0; n < length; ++n)
+        to[i] += from[i - k * stride + n * stride] * roots[k * n % length];
     }
     from.swap(to);
   }
@@ -81,7 +83,8 @@ Status execute(const Plan* plan, cufftType type, void* in, void* out, int sign) 
                         {plan->work_area, plan->work_nbytes, true},
                         {plan->tables, 1, false}},
                        [copy = *plan, in, out, sign] {
-                         transform(copy, static_cast<Complex*>(in), static_cast<Complex*>(out), sign);
+                         transform(copy, static_cast<Complex*>(in), static_cast<Complex*>(out),
+                                   sign);
                        }}))
   return CUFFT_SUCCESS;
 }
@@ -131,7 +134,8 @@ Status cufftSetStream(cufftHandle handle, cudaStream_t stream_handle) {
   FIND_PLAN
   const CUstream_st* stream = find_stream(stream_handle, __func__);
   if (!stream) return CUFFT_INVALID_VALUE;
-  if (stream->device != plan->device) TRY(violation("wrong device: cufftSetStream", cudaErrorInvalidValue))
+  if (stream->device != plan->device)
+    TRY(violation("wrong device: cufftSetStream", cudaErrorInvalidValue))
   plan->stream = stream_handle;
   return CUFFT_SUCCESS;
 }
@@ -154,8 +158,10 @@ Status cufftMakePlanMany(cufftHandle handle, int rank, int* shape, int* in_layou
   return CUFFT_SUCCESS;
 }
 
-Status cufftMakePlan1d(cufftHandle handle, int length, cufftType type, int batch, size_t* work_nbytes) {
-  return cufftMakePlanMany(handle, 1, &length, nullptr, 1, 0, nullptr, 1, 0, type, batch, work_nbytes);
+Status cufftMakePlan1d(cufftHandle handle, int length, cufftType type, int batch,
+                       size_t* work_nbytes) {
+  return cufftMakePlanMany(handle, 1, &length, nullptr, 1, 0, nullptr, 1, 0, type, batch,
+                           work_nbytes);
 }
 
 Status cufftExecC2C(cufftHandle handle, cufftComplex* in, cufftComplex* out, int sign) {

@@ -7,6 +7,7 @@
 #include "model.h"
 // After NVIDIA's headers, whose qualifiers it redefines.
 #include "host_kernel.h"
+// The kernel itself.
 #include "compare.cu"
 
 using namespace model;
@@ -56,8 +57,9 @@ Status through_runtime(Call call) {
 #define TRY(call) \
   if (const cudaError_t error_ = (call)) return Status(error_);
 
-#define NEED_CONTEXT \
-  if (context == kNowhere) return report(std::string("no context: ") + __func__, CUDA_ERROR_INVALID_CONTEXT);
+#define NEED_CONTEXT       \
+  if (context == kNowhere) \
+    return report(std::string("no context: ") + __func__, CUDA_ERROR_INVALID_CONTEXT);
 
 extern "C" {
 
@@ -69,7 +71,9 @@ void double_set_kernel(const char* name, const host_kernel::Kernel* kernel) {
   kernels().emplace("flag_difference", HOST_KERNEL(flag_difference));
 }
 
-Status cuGetErrorName(Status, const char** name) { return *name = "CUDA_STAND_IN_ERROR", CUDA_SUCCESS; }
+Status cuGetErrorName(Status, const char** name) {
+  return *name = "CUDA_STAND_IN_ERROR", CUDA_SUCCESS;
+}
 Status cuGetErrorString(Status error, const char** text) { return cuGetErrorName(error, text); }
 
 Status cuDeviceGet(CUdevice* device, int index) {
@@ -111,7 +115,8 @@ Status cuCtxPushCurrent(CUcontext pushed) {
 
 Status cuCtxPopCurrent(CUcontext* popped) {
   ENTER
-  if (outer_contexts.empty()) return report("no context: cuCtxPopCurrent", CUDA_ERROR_INVALID_CONTEXT);
+  if (outer_contexts.empty())
+    return report("no context: cuCtxPopCurrent", CUDA_ERROR_INVALID_CONTEXT);
   if (popped) *popped = &contexts[context];
   context = outer_contexts.back();
   outer_contexts.pop_back();
@@ -139,14 +144,16 @@ Status cuMemHostGetDevicePointer(CUdeviceptr* mapped, void* pointer, unsigned) {
 }
 
 Status cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  return Status(cudaThreadExchangeStreamCaptureMode(reinterpret_cast<cudaStreamCaptureMode*>(mode)));
+  return Status(
+      cudaThreadExchangeStreamCaptureMode(reinterpret_cast<cudaStreamCaptureMode*>(mode)));
 }
 
 Status cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   ENTER
   NEED_CONTEXT
-  return through_runtime(
-      [&] { return cudaStreamIsCapturing(stream, reinterpret_cast<cudaStreamCaptureStatus*>(status)); });
+  return through_runtime([&] {
+    return cudaStreamIsCapturing(stream, reinterpret_cast<cudaStreamCaptureStatus*>(status));
+  });
 }
 
 Status cuStreamSynchronize(CUstream handle) {
@@ -202,10 +209,12 @@ Status cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, uns
     uint64_t value = 0;
     memcpy(&value, arguments[values.size()], is_pointer ? sizeof(void*) : *letter - '0');
     values.push_back(value);
-    if (is_pointer && value) work.accesses.push_back({reinterpret_cast<void*>(value), 1, *letter == 'w'});
+    if (is_pointer && value)
+      work.accesses.push_back({reinterpret_cast<void*>(value), 1, *letter == 'w'});
   }
   if (function->name == "flag_difference") {
-    for (Access& access : work.accesses) access.nbytes = access.writes ? sizeof(unsigned) : values[2];
+    for (Access& access : work.accesses)
+      access.nbytes = access.writes ? sizeof(unsigned) : values[2];
   }
   work.run = [=]() mutable {
     std::vector<void*> pointers;

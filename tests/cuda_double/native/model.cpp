@@ -291,7 +291,8 @@ cudaError_t require_idle(const void* start, size_t nbytes, const std::string& la
   Lock lock(mutex());
   const Pending* access = find_unfinished(start, nbytes);
   if (!access) return cudaSuccess;
-  return violation("still in use: " + label + " does not wait for " + access->label, cudaErrorUnknown);
+  return violation("still in use: " + label + " does not wait for " + access->label,
+                   cudaErrorUnknown);
 }
 
 cudaError_t require_no_capture(const std::string& label) {

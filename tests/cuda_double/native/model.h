@@ -106,10 +106,10 @@ struct CUstream_st {
   std::shared_ptr<model::Capture> capture;
 };
 
-#define TRY(call)                                       \
-  if (const cudaError_t error_ = (call)) {              \
-    model::last_error = error_;                         \
-    return static_cast<Status>(error_);                 \
+#define TRY(call)                          \
+  if (const cudaError_t error_ = (call)) { \
+    model::last_error = error_;            \
+    return static_cast<Status>(error_);    \
   }
 
 // Opens an entry point. `Status` is the calling file's result type.
@@ -117,6 +117,6 @@ struct CUstream_st {
   static model::Entry& entry_ = model::entry(__func__); \
   TRY(model::enter(entry_, __func__))
 
-#define FIND_STREAM(name, handle)                               \
-  CUstream_st* name = model::find_stream(handle, __func__);     \
+#define FIND_STREAM(name, handle)                           \
+  CUstream_st* name = model::find_stream(handle, __func__); \
   TRY(name ? cudaSuccess : cudaErrorInvalidResourceHandle)

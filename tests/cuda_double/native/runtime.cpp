@@ -18,7 +18,8 @@ Status check_index(int device) {
 }
 
 Status refuse_launch() {
-  return last_error = violation("unexpected launch: a kernel through the runtime", cudaErrorNotSupported);
+  return last_error =
+             violation("unexpected launch: a kernel through the runtime", cudaErrorNotSupported);
 }
 
 Status copy(void* to, const void* from, size_t nbytes, CUstream_st* stream) {
@@ -43,7 +44,8 @@ Status cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cu
 Status cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 
 Status cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned,
-                                        unsigned long long, cudaDriverEntryPointQueryResult* found) {
+                                        unsigned long long,
+                                        cudaDriverEntryPointQueryResult* found) {
   *function = dlsym(RTLD_DEFAULT, symbol);
   if (found) *found = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
@@ -148,13 +150,15 @@ Status cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* p
   return cudaSuccess;
 }
 
-Status cudaMemcpyAsync(void* to, const void* from, size_t nbytes, cudaMemcpyKind, cudaStream_t handle) {
+Status cudaMemcpyAsync(void* to, const void* from, size_t nbytes, cudaMemcpyKind,
+                       cudaStream_t handle) {
   ENTER
   FIND_STREAM(stream, handle)
   return copy(to, from, nbytes, stream);
 }
 
-Status cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t nbytes, cudaStream_t handle) {
+Status cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t nbytes,
+                           cudaStream_t handle) {
   return cudaMemcpyAsync(to, from, nbytes, cudaMemcpyDefault, handle);
 }
 
@@ -171,9 +175,15 @@ Status cudaMemsetAsync(void* start, int value, size_t nbytes, cudaStream_t handl
 }
 
 // torch's own kernels cannot run here. cpu_kernels.py stands in for them before they get this far.
-Status cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) { return refuse_launch(); }
-Status __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, size_t, cudaStream_t) { return refuse_launch(); }
-Status cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) { return refuse_launch(); }
+Status cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
+  return refuse_launch();
+}
+Status __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, size_t, cudaStream_t) {
+  return refuse_launch();
+}
+Status cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) {
+  return refuse_launch();
+}
 Status __cudaGetKernel(cudaKernel_t*, const void*) { return cudaSuccess; }
 
 }  // extern "C"

@@ -126,7 +126,8 @@ Status cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
                   cudaErrorInvalidResourceHandle))
   }
   if (!stream->capture) TRY(enqueue(stream, {__func__}))
-  *event = {event->device, true, true, stream->clock, stream->capture, std::chrono::steady_clock::now()};
+  *event = {
+      event->device, true, true, stream->clock, stream->capture, std::chrono::steady_clock::now()};
   return cudaSuccess;
 }
 
@@ -201,12 +202,12 @@ Status cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
 }
 
 Status cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status,
-                                unsigned long long* id, cudaGraph_t* graph,
-                                const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+                                unsigned long long* id, cudaGraph_t* graph, const cudaGraphNode_t**,
+                                const cudaGraphEdgeData**, size_t*) {
   ENTER
   FIND_STREAM(stream, handle)
   Lock lock(mutex());
-  *status = !stream->capture                ? cudaStreamCaptureStatusNone
+  *status = !stream->capture               ? cudaStreamCaptureStatusNone
             : stream->capture->invalidated ? cudaStreamCaptureStatusInvalidated
                                            : cudaStreamCaptureStatusActive;
   if (id && stream->capture) *id = stream->capture->id;
@@ -223,7 +224,8 @@ Status cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) {
   return cudaSuccess;
 }
 
-Status cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long) {
+Status cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                     unsigned long long) {
   *executable = new CUgraphExec_st{graph->work};
   return cudaSuccess;
 }
