@@ -101,7 +101,7 @@ def time_against_graph_size(device):
     x = torch.randn(16, 8, device=device)
     small, large = (checked(devres.DataParallel(Graph(n).to(device)), x) for n in (1000, 10_000))
     calls = {1000: lambda: [small(x) for _ in range(10)], 10_000: lambda: large(x)}
-    few, many = (each / 10_000 for each in seconds_per_call(calls, rounds=4, batch=3).values())
+    few, many = (each / 10_000 for each in seconds_per_call(calls, rounds=4, batch=2).values())
     print("A graph of plain objects: 1 is linear")
     detail = f"{many * 1e6:.0f} us and {few * 1e6:.0f} us a node"
     report("  time a node, 10,000 / 1,000 nodes", detail, many / few, 1.3)

@@ -10,19 +10,17 @@ objects come from its own objects, nobody can notice that they are emptied.
 import gc
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
-from itertools import compress
-from operator import itemgetter
+from itertools import chain, compress, starmap
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
 from devres.parallel.layouts import Layout
 
-Member = tuple[Any, Layout, Iterable[Any]]
-"""An object, its layout and the names of the attributes through which it may loop."""
-
 _CONTAINERS = frozenset({dict, list, tuple})
+# The references that a sequence and `map` add to each item whose references are counted.
+(_COUNTING_OVERHEAD,) = map(sys.getrefcount, [object()])
 
 # Enough for a few forward passes before one backward. After that it is the collector's job.
 _ATTEMPTS = 10
@@ -52,24 +50,27 @@ def _below_cycles(edges: list[tuple[int, int]]) -> set[int]:
 class Tangle:
     """Those modules and copies of one replica that refer to each other in circles."""
 
-    def __init__(self, members: Iterable[Member]) -> None:
-        objects, self._layouts, names = zip(*members, strict=True)
-        self._objects, self._names = list(objects), list(map(tuple, names))
+    def __init__(self, objects: list[Any], layouts: list[Layout], names: list[Any]) -> None:
+        """`names` are each object's attributes through which it may loop."""
+        self._objects, self._layouts, self._names = objects, layouts, names
         self.attempts = 0
 
     def is_unreachable(self) -> bool:
-        total = sum(_reference_counts(self._objects))
-        is_member = set(map(id, self._objects)).__contains__
-        arrays = [obj for obj in self._objects if issubclass(type(obj), np.ndarray)]
+        group = (*self._objects, *_private_containers(self._objects))
         # Arrays hide their contents from the collector.
-        held = gc.get_referents(*self._objects, *(np.asarray(a).ravel().tolist() for a in arrays))
-        while held:
-            total -= sum(map(is_member, map(id, held)))
-            # A container with a single holder, such as a `__dict__`, is part of that holder.
-            held = list(compress(held, map(_CONTAINERS.__contains__, map(type, held))))
-            held = list(compress(held, map((1).__eq__, _reference_counts(held))))
-            held = gc.get_referents(*[each for each in held if not is_member(id(each))])
-        return total == 0
+        classes = {cls for cls in set(map(type, group)) if issubclass(cls, np.ndarray)}
+        arrays = list(compress(group, map(classes.__contains__, map(type, group))))
+        # A replica may be running in another thread. These iterators are all drained in one step
+        # of the interpreter, so the counts and the references are those of a single moment.
+        held: list[Any]
+        total, *held = chain(
+            map(sum, [map(sys.getrefcount, group)]),
+            starmap(gc.get_referents, [group]),
+            map(list, map(attrgetter("flat"), arrays)),
+        )
+        ours = _COUNTING_OVERHEAD * len(group) + len(self._objects) + len(arrays)
+        is_member = set(map(id, group)).__contains__
+        return total == ours + sum(map(is_member, map(id, chain(*held))))
 
     def cut(self) -> None:
         for obj, layout, names in zip(self._objects, self._layouts, self._names, strict=True):
@@ -79,10 +80,16 @@ class Tangle:
                 layout.write(obj, dict.fromkeys(names).items())
 
 
-def _reference_counts(objects: list[Any]) -> list[int]:
-    """How many references each object has, apart from the one in this list."""
-    (overhead,) = map(sys.getrefcount, [object()])
-    return list(map((-overhead).__add__, map(sys.getrefcount, objects)))
+def _private_containers(objects: list[Any]) -> list[Any]:
+    """The containers that have a single holder among these objects, such as a `__dict__`."""
+    found: list[Any] = []
+    is_single = (_COUNTING_OVERHEAD + 1).__eq__
+    while objects:
+        objects = gc.get_referents(*objects)
+        objects = list(compress(objects, map(_CONTAINERS.__contains__, map(type, objects))))
+        objects = list(compress(objects, list(map(is_single, map(sys.getrefcount, objects)))))
+        found += objects
+    return found
 
 
 class ReplicaCycles:

@@ -13,13 +13,10 @@ from devres.parallel.rebind import Copies
 class ModuleReplicas:
     """They start as shallow copies, and get their children, tensors and references later."""
 
-    def __init__(
-        self, path: str, module: nn.Module, count: int, layouts: Layouts, mirror: bool
-    ) -> None:
+    def __init__(self, path: str, module: nn.Module, count: int, layouts: Layouts) -> None:
         self.module = module
         self.layout = layouts.of_module(module)
-        self.children, self._parameters, self._buffers = torch_private.registered(module)
-        self._mirror = mirror
+        self.children, self.parameters, self.buffers = torch_private.registered(module)
         self._is_script = isinstance(module, torch.jit.ScriptModule)
         self.is_custom = torch_private.replicates_itself(type(module))
         if self.is_custom:
@@ -38,7 +35,7 @@ class ModuleReplicas:
 
     def complete(self, index: int, copies: Copies) -> None:
         replica, get = self.replicas[index], copies.get
-        children, parameters, buffers = self.children, self._parameters, self._buffers
+        children, parameters, buffers = self.children, self.parameters, self.buffers
         children = {name: get(id(each)) for name, each in children.items()} if children else {}
         parameters = {name: get(id(each)) for name, each in parameters.items()}
         buffers = {name: get(id(each)) for name, each in buffers.items()} if buffers else {}
@@ -49,7 +46,7 @@ class ModuleReplicas:
                 own = torch_private.registered(replica)
                 children, parameters = {**own[0], **children}, {**own[1], **parameters}
                 buffers = {**own[2], **buffers}
-            torch_private.register(replica, children, parameters, buffers, self._mirror)
+            torch_private.register(replica, children, parameters, buffers)
         if not self.roots:
             return
         for name, value in self.rebound(index, copies).items():

@@ -1,15 +1,15 @@
 """Replicas of a module, in which every reference to the model leads to the replica."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from devres.parallel import tensors, torch_private
-from devres.parallel.cycles import Member, ReplicaCycles, Tangle, on_cycles
+from devres.parallel.cycles import ReplicaCycles, Tangle, on_cycles
 from devres.parallel.inventory import Inventory
-from devres.parallel.layouts import PLAN_CACHE, Layouts
+from devres.parallel.layouts import Layouts
 from devres.parallel.module_replicas import ModuleReplicas
 from devres.parallel.rebind import Copies, Rebinder
 from devres.parallel.references import References
@@ -88,16 +88,13 @@ class _Replication:
     def __init__(self, inventory: Inventory, count: int) -> None:
         self._inventory = inventory
         layouts = Layouts()
-        # A resource's plans are filed under its attributes and those of its children.
-        resources = [module for _, module in inventory.modules if PLAN_CACHE in vars(module)]
-        in_resources = {key for resource in resources for key in Inventory(resource).owned}
-        self._modules = {
-            id(module): ModuleReplicas(path, module, count, layouts, id(module) not in in_resources)
+        self._by_module = {
+            id(module): ModuleReplicas(path, module, count, layouts)
             for path, module in inventory.modules
         }
-        self._custom = [each for each in self._modules.values() if each.is_custom]
+        self._custom = [each for each in self._by_module.values() if each.is_custom]
         self._references = References(
-            [root for each in self._modules.values() for root in each.roots],
+            [root for each in self._by_module.values() for root in each.roots],
             inventory.owned,
             layouts,
             ignored={id(replica) for each in self._custom for replica in each.replicas},
@@ -106,12 +103,16 @@ class _Replication:
 
     def finish(self, tensor_copies: list[list[Tensor]], cycles: ReplicaCycles | None) -> list[Any]:
         """The replicas, given each one's copies of the inventory's tensors."""
-        modules = self._modules.values()
+        modules = self._by_module.values()
         roots = next(iter(modules)).replicas
         tangled = self._tangled() if cycles is not None else set()
+        tangled_modules = [self._by_module[key] for key in tangled & self._by_module.keys()]
+        others = {id(node.obj): node for node in self._rebinder.copied() if id(node.obj) in tangled}
+        layouts = [each.layout for each in tangled_modules] + [n.layout for n in others.values()]
+        other_names = [tuple(node.attributes) for node in others.values()]
         tensor_ids = list(map(id, self._inventory.tensors))
         for index, row in enumerate(tensor_copies):
-            copies: Copies = {key: each.replicas[index] for key, each in self._modules.items()}
+            copies: Copies = {key: each.replicas[index] for key, each in self._by_module.items()}
             copies.update(zip(tensor_ids, row, strict=True))
             self._rebinder.copy_into(copies)
             for each in modules:
@@ -119,26 +120,21 @@ class _Replication:
             if weak_targets := self._rebinder.held_weakly:
                 vars(roots[index])["_devres_weak_targets"] = [copies[key] for key in weak_targets]
             if cycles is not None and tangled:
-                cycles.add(Tangle(self._members(tangled, index, copies)))
+                objects = [each.replicas[index] for each in tangled_modules]
+                objects += map(copies.__getitem__, others)
+                names = [tuple(each.rebound(index, copies)) for each in tangled_modules]
+                cycles.add(Tangle(objects, layouts, names + other_names))
         return roots
 
     def _tangled(self) -> set[int]:
         """The originals whose copies will refer to each other in circles."""
         if not self._references.reached:
             return set()
-        edges = [edge for edge in self._references.reached if edge[1] in self._modules]
+        edges = [edge for edge in self._references.reached if edge[1] in self._by_module]
         edges += [(key, id(node.obj)) for node in self._rebinder.copied() for key in node.holders]
-        for key, each in self._modules.items():
+        for key, each in self._by_module.items():
             if each.children:
                 edges += [(key, id(child)) for child in each.children.values()]
         for each in self._custom:
             edges += [(id(each.module), id(replica)) for replica in each.replicas]
         return on_cycles(edges)
-
-    def _members(self, tangled: set[int], index: int, copies: Copies) -> Iterator[Member]:
-        for key in tangled:
-            if each := self._modules.get(key):
-                yield copies[key], each.layout, each.rebound(index, copies)
-            elif key in copies:
-                node = self._references.nodes[key]
-                yield copies[key], node.layout, node.attributes

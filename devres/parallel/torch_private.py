@@ -106,16 +106,15 @@ def register(
     children: dict[str, Any],
     parameters: dict[str, Any],
     buffers: dict[str, Any],
-    mirror: bool,
 ) -> None:
     """Give a replica its children and tensors.
 
     torch turns a replica's parameters into plain attributes. Here they stay registered, so that
-    `self.parameters()` in forward is not silently empty. With `mirror` they are plain attributes
+    `self.parameters()` in forward is not silently empty. They are mirrored as plain attributes
     as well, since `Module.__getattr__` takes a quarter of a small layer's time.
     """
     attributes = replica.__dict__
-    if mirror and parameters:
+    if parameters:
         attributes.update(parameters)
         parameters = _MirroredParameters(parameters)
         parameters.replica = weakref.ref(replica)

@@ -1,6 +1,8 @@
 """Plans are shared with replicas, and replicas go when nothing needs them, but no sooner."""
 
 import functools
+import itertools
+import sys
 import weakref
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import devres
+from devres.parallel.cycles import ReplicaCycles
 from devres.parallel.replicate import detached_replicas
 from tests.parallel.replica_support import (
     Calls,
@@ -173,6 +176,35 @@ def test_whatever_a_hook_keeps_of_a_replica_stays_whole(devices):
     assert len(kept) == 2 * len(devices)
     for following in kept:
         assert following[0].previous[0].layer.weight.device == following[0].output_trace.device
+
+
+def test_a_running_replica_is_never_taken_for_garbage(devices):
+    """It adds references to itself at every point at which another thread could run."""
+    cycles, model = ReplicaCycles(), Holder(lambda model: [model])
+    (replica,) = detached_replicas(model, devices[:1], cycles)
+
+    def add_reference_at(moment):
+        steps = itertools.count()
+
+        def trace(frame, event, argument):
+            frame.f_trace_opcodes = frame.f_code.co_name == "is_unreachable"
+            if event == "opcode" and next(steps) == moment:
+                replica.held.append(replica)
+            return trace
+
+        return trace
+
+    (tangle,) = cycles._tangles
+    previous = sys.gettrace()
+    for moment in range(200):
+        sys.settrace(add_reference_at(moment))
+        try:
+            assert not tangle.is_unreachable()
+        finally:
+            sys.settrace(previous)
+    assert len(replica.held) > 20
+    replica = None
+    assert tangle.is_unreachable()
 
 
 def test_a_replica_that_has_no_cycle_is_freed_when_dropped(devices):

@@ -156,7 +156,7 @@ def test_compiled_backward_functions_may_run_at_the_same_time(devices):
     all_in_backward = threading.Barrier(4)
 
     def waiting(graph, example_inputs):
-        return make_boxed_func(lambda *args: (all_in_backward.wait(30), graph(*args))[1])
+        return make_boxed_func(lambda *args: (all_in_backward.wait(10), graph(*args))[1])
 
     torch.compiler.reset()
     model, x = Calls(lambda self, x: self.layer(x).sin()).to(devices[0]), batch(devices[0])
