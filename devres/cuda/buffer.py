@@ -1,15 +1,13 @@
 """Scratch memory for native code."""
 
 import operator
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from devres import DeviceResource
-
-if TYPE_CHECKING:
-    from devres._native import Lease
 
 ALIGNMENT = 256  # what cudaMalloc promises, and so what CUDA libraries assume
 
@@ -72,7 +70,7 @@ class Buffer(DeviceResource):
     stream is given it next.
     """
 
-    def use(self, where: Tensor | torch.device | str, nbytes: int) -> "Lease":
+    def use(self, where: Tensor | torch.device | str, nbytes: int) -> AbstractContextManager[Block]:
         """A lease on a block of at least `nbytes`. Nearby sizes share one."""
         if isinstance(nbytes, bool) or not hasattr(nbytes, "__index__"):
             raise TypeError(f"Buffer.use: nbytes must be a whole number of bytes, not {nbytes!r}.")

@@ -4,8 +4,9 @@ import math
 import operator
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,6 @@ from torch import Tensor, nn
 from devres import DeviceResource
 from devres.cuda import libraries
 from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan, unscaled_fft
-
-if TYPE_CHECKING:
-    from devres._native import Lease
 
 # The power of the size by which each norm scales the forward transform and the inverse.
 _POWERS = {None: (0, -1), "backward": (0, -1), "ortho": (-0.5, -0.5), "forward": (-1, 0)}
@@ -56,7 +54,7 @@ class FFT(DeviceResource):
 
     def use(
         self, where: Tensor | torch.device | str, dtype: torch.dtype, batch: int = 1
-    ) -> "Lease":
+    ) -> AbstractContextManager[Plan]:
         """A lease on a plan for `batch` contiguous transforms of `dtype`."""
         if dtype not in (torch.complex64, torch.complex128):
             raise TypeError(
