@@ -19,7 +19,12 @@ from torch.autograd import forward_ad
 
 from devres.nufft import torch_private
 from devres.nufft.job import Job
-from devres.nufft.operators import compute_normal, compute_transform, normal_by_operator, transform_by_operator
+from devres.nufft.operators import (
+    compute_normal,
+    compute_transform,
+    normal_by_operator,
+    transform_by_operator,
+)
 
 # The only one that torch has. It must be named, as a compiled graph leaves the default unset.
 _DUAL_LEVEL = 0

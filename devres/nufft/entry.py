@@ -1,14 +1,16 @@
 """Where every public call arrives: check the tensors, then take the shortest way that is right."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from devres.nufft import derivatives, torch_private
+from devres.nufft import derivatives, host, torch_private
 from devres.nufft.derivatives import needs_derivative
-from devres.nufft.job import Job, Pin, run_transform
-from devres.nufft.operators import can_run_directly, library, ops
+from devres.nufft.job import Job, Pin, plain_values, route
+from devres.nufft.operators import library, ops
+from devres.nufft.recipe import Recipe
 from devres.nufft.settings import Settings, as_complex, check_data, check_points, check_tensor
 from devres.nufft.store import Store
 
@@ -25,18 +27,47 @@ def transform(
     points: Tensor,
 ) -> Tensor:
     """Type 1 or 2. `name` is what the caller knows the data as."""
-    check_points(points, len(settings.shape))
-    check_data(data, settings.shape if kind == 2 else (points.shape[-1],), points, name)
+    if isinstance(owner, Store) and torch_private.are_ordinary(data, points):
+        recipe, shape = _shortcut(
+            kind, name, settings, data.shape, data.dtype, data.device,
+            points.shape, points.dtype, host.thread_count(),
+        )  # fmt: skip
+        if recipe is not None:
+            with torch_private.child(owner, "transforms").use(data, recipe, points) as plan:
+                out: Tensor = plan(kind, plain_values(data), shape)
+            return out if settings.norm is None else out.mul_(settings.scale)
+    _check_transform(settings, kind, name, data, points)
     data = as_complex(data)
-    if (
-        isinstance(owner, Store)
-        and can_run_directly(data, points)
-        and not ((data.requires_grad or points.requires_grad) and torch.is_grad_enabled())
-        and not torch_private.is_in_forward_mode()
-    ):
-        return run_transform(owner, settings, kind, data, points)
     job, history = _start(owner, trusts_versions, settings, data, points)
     return derivatives.transform(job, kind, data, history)
+
+
+def _check_transform(
+    settings: Settings, kind: int, name: str, data: Tensor, points: Tensor
+) -> None:
+    check_points(points, len(settings.shape))
+    check_data(data, settings.shape if kind == 2 else (points.shape[-1],), points, name)
+
+
+@functools.lru_cache(maxsize=512)
+def _shortcut(
+    kind: int,
+    name: str,
+    settings: Settings,
+    data_shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    points_shape: torch.Size,
+    points_dtype: torch.dtype,
+    threads: int,
+) -> tuple[Recipe | None, tuple[int, ...]]:
+    """Check and route each kind of call once: a small transform would feel it every time."""
+    data = torch.empty(data_shape, dtype=dtype, device="meta")
+    points = torch.empty(points_shape, dtype=points_dtype, device="meta")
+    _check_transform(settings, kind, name, data, points)
+    if dtype not in (torch.complex64, torch.complex128):
+        return None, ()
+    return route(settings, kind, data, points, None, device)
 
 
 def type3(

@@ -25,24 +25,24 @@ def fastest_library() -> str:
 
 
 def plan_fft(
-    library: str, source: np.ndarray, out: np.ndarray, axis: int, *, inverse: bool, threads: int
+    library: str, source: np.ndarray, out: np.ndarray, *, inverse: bool, threads: int
 ) -> Step:
-    """An unnormalised FFT along `axis` that leaves `source` as it was, unless it is `out`."""
+    """An unnormalised FFT of each row, which leaves `source` as it was."""
     if library == "pyfftw":
         import pyfftw
 
         direction = "FFTW_BACKWARD" if inverse else "FFTW_FORWARD"
         with host.planning:
-            plan = pyfftw.FFTW(source, out, (axis,), direction, ("FFTW_ESTIMATE",), threads)
+            plan = pyfftw.FFTW(source, out, (1,), direction, ("FFTW_ESTIMATE",), threads)
         step: Step = plan.execute
         return step
     if library == "ducc0":
         from ducc0 import fft
 
-        return functools.partial(fft.c2c, source, (axis,), not inverse, 0, out, threads)
+        return functools.partial(fft.c2c, source, (1,), not inverse, 0, out, threads)
     function, norm = (torch.fft.ifft, "forward") if inverse else (torch.fft.fft, "backward")
     given, wanted = torch.from_numpy(source), torch.from_numpy(out)
-    return lambda: wanted.copy_(function(given, dim=axis, norm=norm))
+    return lambda: wanted.copy_(function(given, norm=norm))
 
 
 def zero_rows(rows: int, length: int, dtype: np.dtype) -> np.ndarray:

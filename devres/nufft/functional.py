@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from devres.nufft import entry
-from devres.nufft.settings import check_points, check_settings, check_shape, check_tensor
+from devres.nufft.settings import cached_settings, check_points, check_shape, check_tensor
 from devres.nufft.store import SHARED
 
 
@@ -60,8 +60,6 @@ def type2(
             f"least {ndim} axes, but has shape {tuple(modes.shape)}. Points are laid out as (d, M)."
         )
     sizes = tuple(modes.shape[-ndim:])
-    if not torch.compiler.is_compiling():
-        sizes = check_shape(sizes)
     return _transform((sizes, eps, sign, fft_order, None, "auto"), 2, "modes", modes, points)
 
 
@@ -78,7 +76,7 @@ def type3(
         from devres.nufft import compiled
 
         return compiled.type3(None, settings, values, points, targets)
-    return entry.type3(SHARED, check_settings(*settings), values, points, targets)
+    return entry.type3(SHARED, cached_settings(*settings), values, points, targets)
 
 
 def _transform(settings: tuple[Any, ...], *rest: Any) -> Tensor:
@@ -86,4 +84,4 @@ def _transform(settings: tuple[Any, ...], *rest: Any) -> Tensor:
         from devres.nufft import compiled
 
         return compiled.transform(None, False, settings, *rest)
-    return entry.transform(SHARED, False, check_settings(*settings), *rest)
+    return entry.transform(SHARED, False, cached_settings(*settings), *rest)

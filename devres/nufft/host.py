@@ -16,13 +16,15 @@ WORTH_CHECKING = 2**27
 # forked while another thread held it would wait for ever, so forks wait for planning to end.
 planning = threading.RLock()
 
-_forked = False
+_forked = _used_threads = False
 
 
 def _enter_child() -> None:
     global _forked
     _forked = True
     planning.release()
+    if _used_threads:  # then our copies have started torch's OpenMP threads too
+        torch.set_num_threads(1)
 
 
 if hasattr(os, "register_at_fork"):
@@ -36,9 +38,12 @@ def thread_count() -> int:
 
     OpenMP's threads do not survive a fork, and a child that asks for them never returns.
     """
-    if _forked or torch.are_deterministic_algorithms_enabled():
+    global _used_threads
+    count = torch.get_num_threads()
+    if count == 1 or _forked or torch.are_deterministic_algorithms_enabled():
         return 1
-    return torch.get_num_threads()
+    _used_threads = True
+    return count
 
 
 def require_memory(nbytes: float, purpose: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devres.nufft import torch_private
+from devres.nufft import host, torch_private
 from devres.nufft.recipe import Recipe, recipe_for
 from devres.nufft.settings import Settings
 from devres.nufft.store import Store, find_store, handle_for
@@ -81,9 +81,11 @@ def plain_values(data: Tensor) -> Tensor:
     """As libraries need them: contiguous, without history and without lazy conjugation."""
     if data.requires_grad:
         data = data.detach()
-    if data.is_conj() or data.is_neg():
-        data = data.resolve_conj().resolve_neg()
-    return data.contiguous()
+    if data.is_contiguous() and not (data.is_conj() or data.is_neg()):
+        return data
+    if data.is_cpu:
+        host.require_memory(data.nbytes, "A contiguous copy of the data")
+    return data.contiguous().resolve_conj().resolve_neg()
 
 
 def result_shape(
@@ -94,6 +96,26 @@ def result_shape(
     if targets is None:
         return (*data.shape[: -len(grid)], points.shape[-1])
     return (*data.shape[:-1], targets.shape[-1])
+
+
+def route(
+    settings: Settings,
+    kind: int,
+    data: Tensor,
+    points: Tensor,
+    targets: Tensor | None,
+    device: torch.device,
+) -> tuple[Recipe | None, tuple[int, ...]]:
+    """The plan to use, or None if there is nothing to sum, and the shape of the result."""
+    shape = result_shape(kind, data, points, targets, settings.shape)
+    inputs, outputs = data.numel(), math.prod(shape)
+    if not (inputs and outputs):
+        return None, shape
+    batch = outputs // shape[-1] if kind == 2 else inputs // points.shape[-1]
+    size = (inputs + outputs) // batch
+    if points.ndim == 3:
+        batch //= points.shape[0]
+    return recipe_for(kind, settings, data.dtype, device, batch, size), shape
 
 
 def run_transform(
@@ -108,16 +130,9 @@ def run_transform(
     """Compute a transform of tensors that have memory of their own. Autograd sees nothing."""
     if pin is not None and pin.snapshot is not None:
         points = pin.snapshot
-    shape = result_shape(kind, data, points, targets, settings.shape)
-    inputs, outputs = data.numel(), math.prod(shape)
-    if not (inputs and outputs):
+    recipe, shape = route(settings, kind, data, points, targets, data.device)
+    if recipe is None:
         return data.new_zeros(shape)
-
-    batch = outputs // shape[-1] if kind == 2 else inputs // points.shape[-1]
-    size = (inputs + outputs) // batch
-    if points.ndim == 3:
-        batch //= points.shape[0]
-    recipe = recipe_for(kind, settings, data.dtype, data.device, batch, size)
     if pin is not None:
         lease = pin.lease(store, data, recipe)
     elif targets is None:

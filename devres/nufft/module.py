@@ -1,7 +1,7 @@
 """The NUFFT as a module that owns its points and plans."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from devres.nufft.settings import (
     check_shape,
 )
 from devres.nufft.store import Store
-from devres.nufft.torch_private import AmendsConversions, Conversion
+from devres.nufft.torch_private import AmendsConversions, Conversion, buffer_or_attribute, child
 
 _POINT_DTYPES = (torch.float32, torch.float64)
 
@@ -75,13 +75,13 @@ class Nufft(AmendsConversions):
         """A x: from `(..., *shape)` to `(..., M)`."""
         if torch.compiler.is_compiling():
             return self._compiled("transform", 2, "x", x, self.points)
-        return self._eager(entry.transform, 2, "x", x, self.points)
+        return self._transform(2, "x", x)
 
     def adjoint(self, y: Tensor) -> Tensor:
         """Aᴴ y: from `(..., M)` to `(..., *shape)`."""
         if torch.compiler.is_compiling():
             return self._compiled("transform", 1, "y", y, self.points)
-        return self._eager(entry.transform, 1, "y", y, self.points)
+        return self._transform(1, "y", y)
 
     def normal(
         self, x: Tensor, *, weights: Tensor | None = None, maps: Tensor | None = None
@@ -92,7 +92,8 @@ class Nufft(AmendsConversions):
         """
         if torch.compiler.is_compiling():
             return self._compiled("normal", x, self.points, weights, maps)
-        return self._eager(entry.normal, x, self.points, weights, maps)
+        plans, settings = self.plans, cached_settings(*self._settings())
+        return entry.normal(plans, plans.trusts_versions, settings, x, self.points, weights, maps)
 
     def density_weights(self) -> Tensor:
         """Positive weights `(M,)` with which `adjoint(weights * y)` comes near to inverting A.
@@ -127,9 +128,10 @@ class Nufft(AmendsConversions):
     def _settings(self) -> tuple[Any, ...]:
         return self.shape, self.eps, self.sign, self.fft_order, self.norm, self.backend
 
-    def _eager(self, function: Callable[..., Tensor], *rest: Any) -> Tensor:
-        plans = self.plans
-        return function(plans, plans.trusts_versions, cached_settings(*self._settings()), *rest)
+    def _transform(self, kind: int, name: str, data: Tensor) -> Tensor:
+        plans, points = child(self, "plans"), buffer_or_attribute(self, "points")
+        settings = cached_settings(*self._settings())
+        return entry.transform(plans, plans.trusts_versions, settings, kind, name, data, points)
 
     def _compiled(self, name: str, *rest: Any) -> Tensor:
         from devres.nufft import compiled

@@ -15,6 +15,7 @@ from devres.nufft.recipe import Recipe, recipe_for
 from devres.nufft.settings import MAX_MODES, Settings
 from devres.nufft.store import Store
 from devres.nufft.toeplitz import (
+    History,
     Tally,
     convolve_with_torch,
     kernel_dtype,
@@ -29,6 +30,8 @@ _HOST_CHUNK, _DEVICE_CHUNK = 2**15, 2**24
 # Up to this many modes the method never changes between calls: little is at stake, and finite
 # differences, as in gradcheck, would magnify the step from one approximation to the other.
 _MOST_MODES_WITHOUT_TALLY = 1024
+# Each attempt at a kernel for which there is no memory also empties the device of idle plans.
+_CALLS_BEFORE_RETRY = 200
 
 
 class _Costs(NamedTuple):
@@ -73,16 +76,19 @@ def run_normal(
     x = plain_values(x)
     maps = None if maps is None else plain_values(maps)
     recipe = recipe_for(2, settings, x.dtype, x.device, 1, count + math.prod(shape))
-    if _fits_and_saves(recipe, x, points, weights, images):
+    history = store.history[x.device]
+    if history.calls_to_do_without > 0:
+        history.calls_to_do_without -= 1
+    elif _fits_and_saves(recipe, x, points, weights, images):
         with store.tallies.use(x, shape, points, weights) as (tally, snapshot, _):
             pin.keep(snapshot)
-        if _wants_kernel(store, tally, recipe, x, count, images):
+        if _wants_kernel(history, tally, recipe, x, count, images):
             try:
                 return _by_kernel(store, settings, recipe, x, points, weights, maps, images)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                tally.kernel_failed = True
+                history.calls_to_do_without = _CALLS_BEFORE_RETRY
 
     factor = None if weights is None else weights.detach().to(x.device, x.dtype.to_real())
 
@@ -113,21 +119,18 @@ def _fits_and_saves(
 
 
 def _wants_kernel(
-    store: Store, tally: Tally, recipe: Recipe, x: Tensor, count: int, images: int
+    history: History, tally: Tally, recipe: Recipe, x: Tensor, count: int, images: int
 ) -> bool:
     """Build the kernel once doing without has cost as much as building it.
 
     Whatever the caller does next, the total is then within twice the best possible.
     """
-    if tally.kernel_failed:
-        return False
     tally.calls += 1
     if tally.wants_kernel or is_capturing(x):
         return tally.wants_kernel
     tally.images += images
     costs = _costs(recipe.shape, count, recipe.eps, recipe.backend)
-    previous = store.latest_tally.get(x.device)
-    store.latest_tally[x.device] = tally
+    previous, history.latest = history.latest, tally
     tally.wants_kernel = (
         tally.images * costs.saving_per_image >= costs.kernel
         or math.prod(recipe.shape) <= _MOST_MODES_WITHOUT_TALLY

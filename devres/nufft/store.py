@@ -2,12 +2,13 @@
 
 import itertools
 import weakref
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from devres.nufft.toeplitz import NormalTallies, Tally, ToeplitzKernels
+from devres.nufft.toeplitz import History, NormalTallies, ToeplitzKernels
 from devres.nufft.transform import NufftPlans
 from devres.nufft.workspace import ToeplitzWorkspaces
 
@@ -29,7 +30,7 @@ class Store(nn.Module):
         self.kernels = ToeplitzKernels()
         self.workspaces = ToeplitzWorkspaces()
         self.source_check = source_check
-        self.latest_tally: dict[torch.device, Tally] = {}
+        self.history: defaultdict[torch.device, History] = defaultdict(History)
 
         # torch.compile would specialise on an int, and so recompile for each module; a tensor
         # is an input of the graph. Replicas inherit the handle, as they do the plans.

@@ -43,7 +43,7 @@ def build_kernel(recipe: Recipe, scale: float, points: Tensor, weights: Tensor |
     """The factor in Fourier space, for unnormalised FFTs in both directions.
 
     `recipe` is that of the operator's type 2 transform. On the CPU the last two axes are
-    swapped, which is the order in which `Workspace` meets them.
+    swapped, which is the order in which `convolution` meets them.
     """
     device, shape = points.device, recipe.shape
     dtype = kernel_dtype(shape, recipe.dtype, device)
@@ -112,7 +112,13 @@ class Tally:
     calls = 0
     images = 0
     wants_kernel = False
-    kernel_failed = False
+
+
+class History:
+    """What outlasts the tallies on one device."""
+
+    latest: Tally | None = None
+    calls_to_do_without = 0
 
 
 class Tallied(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_storage = torch._C._has_storage
 
@@ -25,17 +26,31 @@ def is_intercepted() -> bool:
 
 def has_own_memory(tensor: Tensor) -> bool:
     """False for subclasses, the wrappers of either vmap, and autograd's symbolic zeros."""
-    kind = type(tensor)
+    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def are_ordinary(data: Tensor, points: Tensor) -> bool:
+    """Whether nothing in torch needs to hear of an eager call on these, in one frame for speed."""
     return (
-        (kind is Tensor or kind is nn.Parameter)
-        and _has_storage(tensor)
-        and not tensor._is_zerotensor()
+        type(data) is Tensor
+        and type(points) in _PLAIN_TYPES
+        and not ((data.requires_grad or points.requires_grad) and torch.is_grad_enabled())
+        and forward_ad._current_level < 0
+        and not (are_transforms_active() or _count_dispatch_modes() or is_jit_tracing())
+        and _has_storage(data)
+        and _has_storage(points)
+        and not data._is_zerotensor()
     )
 
 
-def is_in_forward_mode() -> bool:
-    """For eager code only: a compiled graph enters forward mode without telling Python."""
-    return forward_ad._current_level >= 0
+def child(module: nn.Module, name: str) -> Any:
+    """`getattr`, less the microsecond that `nn.Module.__getattr__` takes."""
+    return module._modules[name]
+
+
+def buffer_or_attribute(module: nn.Module, name: str) -> Any:
+    found = module._buffers.get(name)
+    return getattr(module, name) if found is None else found
 
 
 def forward_mode_enabled() -> AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 import pytest
 
 import devres
+from devres.nufft import entry, recipe
 
 
 @pytest.fixture(params=["finufft", "ducc0"])
@@ -13,3 +14,15 @@ def backend(request):
 def empty_shared_cache():
     yield
     devres.registry.clear()
+
+
+@pytest.fixture
+def forget_choices():
+    """A function that makes the next call choose its backend afresh."""
+
+    def forget():
+        recipe._recipe.cache_clear()
+        entry._shortcut.cache_clear()
+
+    yield forget
+    forget()

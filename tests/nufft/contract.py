@@ -10,12 +10,13 @@ import itertools
 
 import torch
 
-from devres.nufft import backends
+from devres.nufft import Nufft, backends
 from devres.nufft.backends import Spec
 from tests.nufft.reference import (
     dense_type3,
     direct_adjoint,
     direct_forward,
+    direct_normal,
     error,
     random_data,
     random_points,
@@ -92,7 +93,29 @@ def a_repointed_plan_follows_its_new_points(name, device):
         assert error(run(plan.execute, x, (COUNT,), device), expected) < 2e-4
 
 
+def the_module_matches_the_direct_sum_with_gradients(name, device):
+    for shape, dtype, bound in (
+        ((9, 12), torch.complex64, 2e-4),
+        ((5, 4, 3), torch.complex128, 2e-9),
+    ):
+        op = Nufft(random_points(len(shape), COUNT, reach=9), shape, backend=name).to(device)
+        x = random_data(2, *shape, dtype=dtype).to(device).requires_grad_()
+        weights = random_points(COUNT).abs().to(device)
+        maps = random_data(3, *shape, dtype=dtype).to(device)
+        for inputs in (x,), (x, op.points):
+            op.points.requires_grad_(len(inputs) == 2)
+            ours = op.normal(x, weights=weights, maps=maps)
+            theirs = direct_normal(op.points, x, shape, weights, maps)
+            assert ours.device == device
+            assert error(ours, theirs) < bound
+            gradients = [
+                torch.autograd.grad(y.abs().square().sum(), inputs) for y in (ours, theirs)
+            ]
+            assert max(map(error, *gradients)) < max(5 * bound, 1e-6)
+
+
 CHECKS = [
+    the_module_matches_the_direct_sum_with_gradients,
     plans_match_the_direct_sum,
     type3_plans_match_the_direct_sum,
     a_repointed_plan_follows_its_new_points,

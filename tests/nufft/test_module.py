@@ -63,10 +63,10 @@ def test_the_result_is_where_the_data_is_wherever_the_points_are(devices):
     assert error(op.to(devices[1])(x), expected) < 2e-4
 
 
-def test_a_device_without_a_library_warns_once(devices, monkeypatch):
+def test_a_device_without_a_library_warns_once(devices, monkeypatch, forget_choices):
     monkeypatch.setattr(backends, "_SIMULATED", None)
     monkeypatch.setattr(backends, "_warned_device_types", set())
-    recipe._recipe.cache_clear()
+    forget_choices()
     with pytest.warns(RuntimeWarning, match="to the host") as caught:
         for device in devices:
             make()(random_data(*SHAPE).to(device))

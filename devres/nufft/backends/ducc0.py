@@ -8,7 +8,7 @@ from devres.nufft.backends.base import LibraryPlan, Spec
 
 
 class Plan(LibraryPlan):
-    install = 'pip install "devres[ducc]"'
+    install = "pip install ducc0"
     two_way = True
     any_batch = True
     exact_points = True
@@ -44,31 +44,22 @@ class Plan(LibraryPlan):
                 nthreads=spec.threads,
             )
 
-    def execute(self, data: Tensor, out: Tensor) -> None:
-        if self._kind == 1:
-            self._to_modes(data, out, self._minus)
-        elif self._kind == 2:
-            self._to_points(data, out, self._minus)
+    def execute(self, data: Tensor, out: Tensor, *, adjoint: bool = False) -> None:
+        given, wanted, minus = data.numpy(), out.numpy(), self._minus != adjoint
+        if self._kind == 3:
+            given, wanted = given.reshape(self._values), wanted.reshape(self._modes)
+            self._plan.exec(forward=minus, points_in=given, points_out=wanted)
+        elif (self._kind == 1) != adjoint:
+            if given.ndim > 2:  # it takes at most one batch axis
+                given, wanted = given.reshape(self._values), wanted.reshape(self._modes)
+            self._plan.nu2u(forward=minus, points=given, out=wanted)
         else:
-            self._plan.exec(
-                forward=self._minus,
-                points_in=data.numpy().reshape(self._values),
-                points_out=out.numpy().reshape(self._modes),
-            )
+            if wanted.ndim > 2:
+                given, wanted = given.reshape(self._modes), wanted.reshape(self._values)
+            self._plan.u2nu(forward=minus, grid=given, out=wanted)
 
     def execute_adjoint(self, data: Tensor, out: Tensor) -> None:
-        if self._kind == 1:
-            self._to_points(data, out, not self._minus)
-        else:
-            self._to_modes(data, out, not self._minus)
-
-    def _to_modes(self, data: Tensor, out: Tensor, minus: bool) -> None:
-        values, modes = data.numpy().reshape(self._values), out.numpy().reshape(self._modes)
-        self._plan.nu2u(forward=minus, points=values, out=modes)
-
-    def _to_points(self, data: Tensor, out: Tensor, minus: bool) -> None:
-        modes, values = data.numpy().reshape(self._modes), out.numpy().reshape(self._values)
-        self._plan.u2nu(forward=minus, grid=modes, out=values)
+        self.execute(data, out, adjoint=True)
 
     @staticmethod
     def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:

@@ -9,7 +9,7 @@ from devres.nufft.backends.base import LibraryPlan, Spec
 
 
 class Plan(LibraryPlan):
-    install = 'pip install "devres[nufft]"'
+    install = "pip install finufft"
     two_way = True
 
     @staticmethod

@@ -1,0 +1,262 @@
+"""devres.nufft against pytorch-finufft, mri-nufft and torchkbnufft, on the CPU.
+
+    python benchmarks/nufft.py [PARTS]      PARTS: letters of "abcde", and "s" for scaling
+
+Method. All data is complex64. Every measurement has a process of its own, since FFTW's wisdom is
+process-wide. Each rival is tried at several settings, and its fastest counts. Each setting, and
+devres, gets the loosest tolerance at which both A and AᴴWA of white noise are within 1.5e-4 of
+double-precision results.
+"Cold" is construction and the first run, imports apart; for a rival, at the
+setting that is quickest from cold. "Warm" is the fastest of at least three runs: for devres after
+30 calls of the operator, for the rivals, which do not adapt, after one run. "Set-up" is cold less
+warm. One thread is timed in CPU time, two in wall time. "Peak" is the rise in peak resident
+memory (Linux), at the setting that is fastest warm. The chart goes to out/nufft.png.
+"""
+
+import importlib
+import math
+import multiprocessing
+import sys
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from nufft_rivals import CONTENDERS, BarePlan, Devres
+from nufft_workloads import WORKLOADS, Workload, one_normal
+from numpy.linalg import norm
+
+ALLOWED_ERROR = 1.5e-4
+LIBRARIES = ["torch", "finufft", "ducc0", "pyfftw", "pytorch_finufft", "mrinufft", "torchkbnufft"]
+TARGETS = {"a": 3.5, "b": 2.5, "c": 1.6, "d": 3.0}
+PROCESSES = multiprocessing.get_context("forkserver")
+
+
+def in_own_process(function, *args):
+    with ProcessPoolExecutor(1, PROCESSES) as pool:
+        return pool.submit(function, *args).result()
+
+
+def start(threads):
+    """Return the clock. Imports and torch's own first-use costs are kept out of the timings."""
+    warnings.simplefilter("ignore")
+    importlib.import_module("devres.nufft")
+    torch.set_num_threads(threads)
+    torch.fft.fft(torch.ones(4, requires_grad=True)).abs().sum().backward()
+    return time.process_time if threads == 1 else time.perf_counter
+
+
+def timed(run, clock):
+    started = clock()
+    run()
+    return clock() - started
+
+
+def fastest(run, clock, seconds=1.0):
+    times = []
+    while len(times) < 3 or sum(times) < seconds:
+        times.append(timed(run, clock))
+    return min(times)
+
+
+def memory(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
+
+
+def reset_peak_memory():
+    Path("/proc/self/clear_refs").write_text("5")
+    return memory("VmRSS")
+
+
+def reference(key):
+    import finufft
+
+    start(1)
+    workload = WORKLOADS[key]
+    points, image, weights, maps = workload.inputs()
+    maps = torch.ones(1, *workload.shape) if maps is None else maps
+    plan = finufft.Plan(2, workload.shape, len(maps), eps=1e-7, upsampfac=1.25, nthreads=1)
+    plan.setpts(*points.double().numpy())
+    samples = plan.execute((maps * image.cdouble()).numpy())
+    coils = plan.execute_adjoint(samples if weights is None else samples * weights.numpy())
+    return samples[0], (coils * maps.conj().resolve_conj().numpy()).sum(0)
+
+
+def error_of(contender, image, expected):
+    with torch.no_grad():
+        pairs = [(contender.normal(image), expected[1])]
+        if hasattr(contender, "first_coil"):  # a Toeplitz operator has no A
+            pairs.append((contender.first_coil(image), expected[0]))
+    return max(norm(result.numpy() - exact) / norm(exact) for result, exact in pairs)
+
+
+def first_accurate(key, name, ladder, expected):
+    start(1)
+    workload = WORKLOADS[key]
+    points, image, weights, maps = workload.inputs()
+    for setting in ladder[:-1]:
+        quick = {**setting, "fftw": 64} if "fftw" in setting else setting
+        contender = CONTENDERS[name][0](points, workload.shape, weights, maps, 1, **quick)
+        if error_of(contender, image, expected) <= ALLOWED_ERROR:
+            return setting
+    return ladder[-1]
+
+
+def measure(key, name, setting, threads, expected):
+    clock, workload = start(threads), WORKLOADS[key]
+    points, image, weights, maps = workload.inputs()
+    original = points.clone()
+    points.requires_grad_(key == "c")
+    workload.make_run(None, image, points)  # an optimiser's first construction imports much
+    before, started = reset_peak_memory(), clock()
+    contender = CONTENDERS[name][0](points, workload.shape, weights, maps, threads, **setting)
+    run = workload.make_run(contender, image, points)
+    run()
+    cold = clock() - started
+    if name.startswith("devres"):
+        for _ in range(math.ceil(30 / workload.calls_per_run) - 1):
+            run()
+    warm, peak = fastest(run, clock), memory("VmHWM") - before
+    points.data.copy_(original)
+    error = error_of(contender, image, expected)
+    return {"setting": setting, "cold": cold, "warm": warm, "peak": peak, "error": error}
+
+
+def best_of(key, name, expected):
+    results = []
+    for ladder in CONTENDERS[name][2]:
+        setting = in_own_process(first_accurate, key, name, ladder, expected)
+        results.append(in_own_process(measure, key, name, setting, 1, expected))
+    accurate = [result for result in results if result["error"] <= ALLOWED_ERROR] or results
+    best = min(accurate, key=lambda result: result["warm"])
+    two = in_own_process(measure, key, name, best["setting"], 2, expected)["warm"]
+    coldest = min(accurate, key=lambda result: result["cold"])
+    setup = max(0, best["cold"] - best["warm"])
+    return {**best, "cold": coldest["cold"], "setup": setup, "two threads": two}
+
+
+def overhead_over_bare_plan(eps):
+    clock, workload = start(1), WORKLOADS["e"]
+    points, image, _, _ = workload.inputs()
+    ours = Devres(points, workload.shape, None, None, 1, eps=eps)
+    bare = BarePlan(points, workload.shape, 1, eps)
+    array = image.numpy()
+    runs = lambda: ours.pair(image), lambda: bare.pair(array)
+    times = [[fastest(run, clock, 0.02) for run in runs] for _ in range(40)]
+    return min(pair[0] for pair in times) / min(pair[1] for pair in times)
+
+
+def verdict(claim, figure, target, at_most=False):
+    holds = figure <= target if at_most else figure >= target
+    bound = "at most" if at_most else "at least"
+    print(f"  {claim:<52} {figure:6.2f}   {bound} {target:<5} {'ok' if holds else 'MISSED'}")
+
+
+def compare(key):
+    print(f"\n{key}. {WORKLOADS[key].title}")
+    print(f"  {'':<24}  warm ms  2 threads   cold ms  set-up ms  peak MiB    error  setting")
+    expected, results = in_own_process(reference, key), {}
+    for name, (_, keys, _) in CONTENDERS.items():
+        if key in keys:
+            result = results[name] = best_of(key, name, expected)
+            times = (1e3 * result[field] for field in ("warm", "two threads", "cold", "setup"))
+            print(
+                f"  {name:<24}{''.join(f'{value:10.2f}' for value in times)}"
+                f"{result['peak']:10.0f}{result['error']:10.1e}  {result['setting'] or ''}",
+                flush=True,
+            )
+
+    ours = results["devres"]
+    rivals = {name: result for name, result in results.items() if not name.startswith("devres")}
+
+    def lead(names, field="warm"):
+        return min(rivals[name][field] for name in names) / ours[field]
+
+    verdict("measured error, in units of 1e-4", 1e4 * ours["error"], 1.5, at_most=True)
+    if key in TARGETS:
+        verdict("speed-up over the fastest rival", lead(rivals), TARGETS[key])
+    if key == "a":
+        plain = [name for name in rivals if "Toeplitz" not in name]
+        verdict("over the fastest without Toeplitz", lead(plain), 14)
+        verdict("the same, ducc0 aside", lead(name for name in plain if "ducc0" not in name), 14)
+        verdict("from cold, over the fastest rival", lead(rivals, "cold"), 1)
+    if key == "e":
+        verdict("speed-up over pytorch-finufft", lead(["pytorch-finufft"]), 3)
+        overhead = in_own_process(overhead_over_bare_plan, ours["setting"]["eps"])
+        verdict("time over the bare plan's", overhead, 1.15, at_most=True)
+    return results
+
+
+def scaling_case(side, coils, spokes):
+    clock = start(1)
+    points, image, weights, maps = Workload("", (side, side), coils, (spokes, 512), None).inputs()
+    before = reset_peak_memory()
+    contender = Devres(points, (side, side), weights, maps, 1)
+    normal = one_normal(contender, image, points)
+    for _ in range(max(2, 64 // coils)):
+        normal()
+    warm, peak = fastest(normal, clock, 0.3), memory("VmHWM") - before
+    return warm, peak, fastest(lambda: contender.pair(image), clock, 0.3)
+
+
+def scaling():
+    print("\ns. Ten times the points, coils or pixels, against 256², 8 coils, 402 spokes")
+    base = in_own_process(scaling_case, 256, 8, 402)
+    # The bounds allow a third over the algorithm: N log N in the pixels, linear in the others.
+    for label, case, bounds in [
+        ("points", (256, 8, 4020), (1.3, 13, 13)),
+        ("coils", (256, 80, 402), (13, 1.3, 1.3)),
+        ("pixels", (810, 8, 402), (16, 13, 16)),
+    ]:
+        figures = zip(in_own_process(scaling_case, *case), base, bounds, strict=True)
+        names = "time of normal", "peak memory of normal", "time of A then Aᴴ on one image"
+        for name, (grown, first, bound) in zip(names, figures, strict=True):
+            verdict(f"{label}: {name}", grown / first, bound, at_most=True)
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(13, 2.1 * len(results) + 0.4), layout="constrained")
+    rows = figure.subplots(len(results), 3, squeeze=False, sharey="row", width_ratios=(2, 1, 1))
+    for (warm, cold, peak), (key, found) in zip(rows, results.items(), strict=True):
+        places = torch.arange(len(found)).numpy()
+        colours = ["#d1495b" if name.startswith("devres") else "#5c7a99" for name in found]
+        for axes, field, factor, shift, height, alpha in [
+            (warm, "warm", 1e3, -0.2, 0.4, 1),
+            (warm, "two threads", 1e3, 0.2, 0.4, 0.45),
+            (cold, "cold", 1e3, 0, 0.7, 1),
+            (peak, "peak", 1, 0, 0.7, 1),
+        ]:
+            values = [factor * result[field] for result in found.values()]
+            bars = axes.barh(places + shift, values, height, color=colours, alpha=alpha)
+            axes.bar_label(
+                bars, [f"{v:.0f}" if v >= 10 else f"{v:.2g}" for v in values], fontsize=7, padding=2
+            )
+            axes.margins(x=0.12)
+            axes.spines[["top", "right"]].set_visible(False)
+        warm.set_yticks(places, list(found))
+        warm.invert_yaxis()
+        warm.set_title(
+            f"{key}. {WORKLOADS[key].title}: warm ms (pale: two threads)", loc="left", fontsize=10
+        )
+        cold.set_title("from cold, ms", loc="left", fontsize=10)
+        peak.set_title("peak memory, MiB", loc="left", fontsize=10)
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=110)
+    print(f"\nThe chart is in {path}")
+
+
+def main(parts="abcdes"):
+    PROCESSES.set_forkserver_preload([*LIBRARIES, "torch._dynamo"])
+    results = {key: compare(key) for key in WORKLOADS if key in parts}
+    if "s" in parts:
+        scaling()
+    if results:
+        draw(results, Path("out/nufft.png"))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

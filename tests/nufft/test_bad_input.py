@@ -1,0 +1,107 @@
+import pytest
+import torch
+
+from devres.nufft import Nufft, backends, type1, type2, type3
+from tests.nufft.reference import direct_forward, error, random_data, random_points
+
+POINTS, X, Y = random_points(2, 30), random_data(6, 7), random_data(30)
+
+
+def op(**options):
+    return Nufft(POINTS, (6, 7), **options)
+
+
+REFUSALS = [
+    (lambda: Nufft(POINTS.T, (6, 7)), ValueError, r"\(M, d\): transpose"),
+    (lambda: type1(POINTS.T, Y, (6, 7)), ValueError, r"\(M, d\): transpose"),
+    (lambda: type2(POINTS.T, X), ValueError, r"\(M, d\): transpose"),
+    (lambda: type3(POINTS, Y, POINTS.T), ValueError, r"targets .* \(M, d\)"),
+    (lambda: Nufft(POINTS, (6, 7, 8)), ValueError, r"shape \(3, M\)"),
+    (lambda: Nufft(POINTS[0], (6, 7)), ValueError, r"shape \(2, M\)"),
+    (lambda: Nufft(torch.tensor(1.0), 6), ValueError, r"shape \(1, M\)"),
+    (lambda: Nufft(Y, 6), ValueError, "must be real"),
+    (lambda: Nufft(POINTS * torch.inf, (6, 7)), ValueError, "must be finite"),
+    (lambda: type3(POINTS, Y, POINTS * torch.nan), ValueError, "targets must be finite"),
+    (lambda: type3(POINTS * torch.nan, Y, POINTS), ValueError, "points must be finite"),
+    (lambda: op()(X.T), ValueError, r"x must have shape \(\.\.\., 6, 7\)"),
+    (lambda: op()(X[0]), ValueError, "x must have shape"),
+    (lambda: op()(torch.view_as_real(X)), ValueError, "view_as_complex"),
+    (lambda: op()(X.numpy()), TypeError, "torch.as_tensor"),
+    (lambda: op().adjoint(Y[1:]), ValueError, r"y must have shape \(\.\.\., 30\)"),
+    (lambda: op().normal(Y), ValueError, "x must have shape"),
+    (lambda: op().normal(X, weights=Y.real[:1]), ValueError, r"weights must have shape \(30,\)"),
+    (lambda: op().normal(X, weights=2.0), TypeError, "weights must be a tensor"),
+    (lambda: op().normal(X, maps=X), ValueError, r"maps must have shape \(C, 6, 7\)"),
+    (lambda: op().normal(X, maps=X.expand(2, 3, 6, 7)), ValueError, "batch of x"),
+    (lambda: type2(POINTS, Y), ValueError, "at least 2 axes"),
+    (lambda: type2(POINTS.expand(3, 2, 30), X.expand(2, 6, 7)), ValueError, "pair with the first"),
+    (lambda: type2(POINTS.expand(6, 2, 30), X), ValueError, "pair with the first"),
+    (lambda: op(eps=1e-9)(X), ValueError, "least is 1e-06.*complex128"),
+    (lambda: op(eps=1e-9).normal(X), ValueError, "out of reach"),
+    (lambda: op(eps=1e-16)(X.cdouble()), ValueError, "out of reach"),
+    (lambda: type2(POINTS[0], random_data(10_001).cdouble(), eps=1e-13), ValueError, "10001"),
+    (lambda: type3(POINTS + 1e4, Y.cdouble(), POINTS + 1e4, eps=1e-12), ValueError, "phases"),
+    (lambda: op(eps=0), ValueError, "between 0 and 1"),
+    (lambda: op(eps=float("nan")), ValueError, "between 0 and 1"),
+    (lambda: op(sign=0), ValueError, "sign"),
+    (lambda: type1(POINTS, Y, (6, 7), sign=2), ValueError, "not 2"),
+    (lambda: op(norm="forward"), ValueError, "ortho"),
+    (lambda: op(fft_order="no"), ValueError, "True or False"),
+    (lambda: op(backend="nfft"), ValueError, "finufft"),
+    (lambda: op(backend="cufinufft")(X), ValueError, "data on cpu"),
+    (lambda: op(source_check="none"), ValueError, "'content' or 'version'"),
+    (lambda: Nufft(POINTS, (6.0, 7)), TypeError, "ints"),
+    (lambda: Nufft(POINTS, (-6, 7)), ValueError, "negative"),
+    (lambda: Nufft(POINTS, (1, 8, 6, 7)), ValueError, "batch and coil"),
+    (lambda: Nufft(POINTS, (10**7, 10**7)), ValueError, "limit is 2,147,483,647"),
+    (lambda: Nufft(torch.zeros(1).expand(2**31), 8), ValueError, "limit is 2,147,483,647"),
+    (lambda: type3(POINTS * 1e4, Y, POINTS * 1e4), ValueError, "check their units"),
+    (lambda: type3(POINTS.double() * 1e200, Y, POINTS.double() * 1e200), ValueError, "units"),
+]
+
+
+@pytest.mark.parametrize(("call", "kind", "message"), REFUSALS)
+def test_bad_input_is_refused_with_its_cause(call, kind, message):
+    with pytest.raises(kind, match=message):
+        call()
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:1"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_points_edited_to_be_not_finite_are_refused_until_repaired(backend, bad, device):
+    nufft, x = Nufft(POINTS.clone(), (6, 7), backend=backend).to(device), X.to(device)
+    calls = [lambda: nufft(x), lambda: nufft.adjoint(Y.to(device)), lambda: nufft.normal(x)]
+    for call in calls:
+        call()
+    nufft.points.data[1, 4] = bad
+    for call in [*calls, nufft.density_weights]:
+        with pytest.raises(ValueError, match=r"finite.*index \(1, 4\)"):
+            call()
+    nufft.points.data[1, 4] = 1.0
+    assert error(nufft(x), direct_forward(nufft.points, X, (6, 7))) < 2e-4
+
+
+def test_data_that_is_not_finite_gives_results_that_are_not(backend):
+    nufft = op(backend=backend)
+    for result in nufft(X * torch.nan), nufft.adjoint(Y * torch.inf), nufft.normal(X * torch.inf):
+        assert not result.isfinite().any()
+
+
+@pytest.fixture
+def uninstall(monkeypatch, forget_choices):
+    def remove(*names):
+        for name in names:
+            monkeypatch.setitem(backends._outcomes, name, f"{name} is missing: pip install it.")
+        forget_choices()
+
+    return remove
+
+
+def test_a_missing_library_is_passed_over_or_named(uninstall):
+    uninstall("ducc0")
+    assert error(op()(X), direct_forward(POINTS, X, (6, 7))) < 2e-4
+    with pytest.raises(ImportError, match="ducc0 is missing"):
+        op(backend="ducc0")(X)
+    uninstall("finufft")
+    with pytest.raises(ImportError, match=r"no NUFFT library.*pip install"):
+        op()(X)
