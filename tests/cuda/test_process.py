@@ -16,6 +16,7 @@ def test_cuda_stays_uninitialised_until_used_and_then_only_one_device_is_touched
 ):
     run_python("""
         import copy, pickle, sys, torch, devres
+        from devres.nufft.backends import cufinufft as backend
         from tests import cuda_double
         from tests.cuda.helpers import on_new_thread
         from tests.nufft.reference import *
@@ -35,6 +36,10 @@ def test_cuda_stays_uninitialised_until_used_and_then_only_one_device_is_touched
             assert y.device.index == 1 and error(y, direct_forward(points, x, (9, 12))) < 2e-4
             assert error(run(lambda: fft(on_device)), torch.fft.fft2(x)) < 1e-6
             run(lambda: op.normal(on_device))
+        with torch.cuda.device(1):  # and with no torch operation first, which would set the device
+            plan = backend.Plan(backend.Spec(2, (9, 12), -1, 1e-4, x.dtype, batch=3), op.points)
+        on_new_thread(lambda: plan.execute(on_device, y))
+        on_new_thread(plan.close)
         assert {plan.device for plan in cuda_double.live_cufinufft_plans()} == {1}
         run(devres.registry.clear)
         assert cuda_double.live_cufinufft_plans() == []

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import textwrap
 
 import pytest
@@ -95,6 +96,26 @@ def destroying_an_fft_plan_twice():
         binding.library().cufftDestroy(handle)
 
 
+@mistake("dead plan: cufftSetStream")
+def using_a_destroyed_fft_plan():
+    handle = ctypes.c_int()
+    binding.library().cufftCreate(ctypes.byref(handle))
+    binding.library().cufftDestroy(handle)
+    binding.library().cufftSetStream(handle, None)
+
+
+@mistake("dead event: cudaEventSynchronize")
+def waiting_for_a_destroyed_event():
+    from cupy.cuda import runtime
+
+    event = runtime.eventCreate()
+    runtime.eventDestroy(event)
+    try:
+        runtime.eventSynchronize(event)
+    finally:
+        binding.library().cudaGetLastError()
+
+
 @mistake("still in use: cufinufft_destroy does not wait for cufinufft_execute")
 def destroying_with_work_queued():
     nufft_plan().execute(modes())
@@ -183,6 +204,14 @@ def test_a_mistake_is_reported(double, name):
         function()
     violations = double.take_violations()
     assert any(line.startswith(report) for line in violations), violations
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_call_in_a_forked_child_is_reported(double):
+    if (child := os.fork()) == 0:
+        binding.library().cudaSetDevice(0)
+        os._exit(double.take_violations() != ["call in a forked child: cudaSetDevice"])
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("wait", ["stream", "event", "host"])
