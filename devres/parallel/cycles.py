@@ -10,6 +10,7 @@ objects come from its own objects, nobody can notice that they are emptied.
 import gc
 import sys
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from itertools import chain, compress, starmap
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -62,12 +63,12 @@ class Tangle:
         arrays = list(compress(group, map(classes.__contains__, map(type, group))))
         # A replica may be running in another thread. These iterators are all drained in one step
         # of the interpreter, so the counts and the references are those of a single moment.
-        held: list[Any]
-        total, *held = chain(
+        moment: Iterator[Any] = chain(
             map(sum, [map(sys.getrefcount, group)]),
             starmap(gc.get_referents, [group]),
             map(list, map(attrgetter("flat"), arrays)),
         )
+        total, *held = moment
         ours = _COUNTING_OVERHEAD * len(group) + len(self._objects) + len(arrays)
         is_member = set(map(id, group)).__contains__
         return total == ours + sum(map(is_member, map(id, chain(*held))))
