@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import pickle
 import traceback
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 
-def encode(value: Any) -> memoryview:
+def encode(value: Any) -> bytearray:
     """Pickle `value`. Its tensors will arrive on the CPU, since the far side's devices differ."""
-    stream = io.BytesIO()
-    _Pickler(stream, protocol=5).dump(value)
-    return stream.getbuffer()
+    # Not BytesIO: its bytes are read-only, and a view of it upsets the cycle collector.
+    payload = bytearray()
+    _Pickler(SimpleNamespace(write=payload.extend), protocol=5).dump(value)
+    return payload
 
 
 def decode(payload: Any) -> Any:
     return pickle.loads(payload)
 
 
-def encode_error(error: BaseException, rank: int) -> memoryview:
+def encode_error(error: BaseException, rank: int) -> bytearray:
     """An exception, which arrives as itself if it can and as a RuntimeError if it cannot."""
     forms = []
     # Pickle calls an exception's constructor with its `args`, which many constructors do not

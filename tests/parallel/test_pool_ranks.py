@@ -101,7 +101,9 @@ def test_results_of_every_kind_cross_unchanged(rank):
     z = torch.randn(4, 6, dtype=torch.complex64)
     values = [z.conj(), z.T[1::2], z.real[:1, :1], z.imag.bfloat16(), z.real > 0, torch.empty(0, 3)]
     values += [torch.eye(2).to_sparse(), torch.randn(3_000_000), np.arange(3), {"a": (1, z[0, 0])}]
-    with pool_of(lambda value: value, ["cpu"]) as pool:
+    values += [np.asfortranarray(torch.randn(300, 200).numpy())]
+    with pool_of(lambda value: value, ["cpu"]) as pool, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse invariant checks")  # torch 2.11, on unpickling
         results = list(pool.map([(values,)] * 3))
     torch.testing.assert_close(results, on_rank_0(rank, [values] * 3), rtol=0, atol=0)
 
