@@ -9,11 +9,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from devres import DeviceResource
 from devres.cuda import libraries
 from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan, unscaled_fft
+from devres.cuda.torch_private import can_bypass_torch
 
 # The power of the size by which each norm scales the forward transform and the inverse.
 _POWERS = {None: (0, -1), "backward": (0, -1), "ortho": (-0.5, -0.5), "forward": (-1, 0)}
@@ -95,11 +96,11 @@ class FFT(DeviceResource):
                 f"FFT: the last axes must have the shape {shape}, but the tensor's shape is "
                 f"{tuple(x.shape)}. Batch axes go first."
             )
-        scale = math.prod(shape) ** _powers(self.norm)[inverse]
+        power = _powers(self.norm)[inverse]
         if x.numel() == 0:  # which torch.fft refuses
             return x.to(_complex_dtype(x.dtype)).clone()
         if _suits_cufft(x):
-            return _Cufft.apply(x, self, inverse, scale)
+            return _cufft(x, self, inverse, math.prod(shape) ** power)
         transform = torch.fft.ifftn if inverse else torch.fft.fftn
         dtype = _complex_dtype(x.dtype)
         if not x.is_complex():
@@ -111,60 +112,33 @@ class _Cufft(torch.autograd.Function):
     """A scaled transform. Its adjoint is the other direction at the same scale."""
 
     @staticmethod
-    def forward(x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
-        if not _has_memory(x):
-            return unscaled_fft(x, len(fft.shape), inverse) * scale
-        batch = x.numel() // math.prod(fft.shape)
-        with fft.use(x, _complex_dtype(x.dtype), batch) as plan:
-            out = plan.execute(x, inverse=inverse)
-        return out if scale == 1 else out.mul_(scale)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, ctx.fft, ctx.inverse, ctx.scale = inputs
-        ctx.is_complex = x.is_complex()
+    def forward(ctx: Any, x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
+        ctx.adjoint, ctx.is_complex = (fft, not inverse, scale), x.is_complex()
+        return _run_plan(x, fft, inverse, scale)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        grad = _Cufft.apply(grads[0], ctx.fft, not ctx.inverse, ctx.scale)
+        (grad,), (fft, inverse, scale) = grads, ctx.adjoint
+        if _suits_cufft(grad):
+            grad = _cufft(grad, fft, inverse, scale)
+        else:
+            grad = unscaled_fft(grad, len(fft.shape), inverse) * scale
         return grad if ctx.is_complex else grad.real, None, None, None
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        return _Cufft.apply(tangents[0], ctx.fft, ctx.inverse, ctx.scale)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-        x, *settings = args
-        return _Cufft.apply(x.movedim(in_dims[0], 0), *settings), 0
+def _cufft(x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
+    needs_grad = x.requires_grad and torch.is_grad_enabled()
+    return (_Cufft.apply if needs_grad else _run_plan)(x, fft, inverse, scale)
+
+
+def _run_plan(x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
+    with fft.use(x, _complex_dtype(x.dtype), x.numel() // math.prod(fft.shape)) as plan:
+        out = plan.execute(x, inverse=inverse)
+    return out if scale == 1 else out.mul_(scale)
 
 
 def _suits_cufft(x: Tensor) -> bool:
-    """torch.fft serves the rest: it can be traced, and needs no pointer to a subclass's data."""
-    return (
-        x.is_cuda
-        and not torch.compiler.is_compiling()
-        and type(x) in (Tensor, nn.Parameter)
-        and not (torch.overrides.has_torch_function((x,)) and _is_being_traced())
-        and x.numel() <= MAX_ELEMENTS
-        and _has_cufft()
-    )
-
-
-def _is_being_traced() -> bool:
-    """By make_fx, whose graph would allocate the output and never fill it."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    return get_proxy_mode() is not None
-
-
-def _has_memory(x: Tensor) -> bool:
-    """Not so the gradients of `is_grads_batched`, which look like any other tensor."""
-    try:
-        x.data_ptr()
-    except RuntimeError:
-        return False
-    return True
+    return x.is_cuda and can_bypass_torch(x) and x.numel() <= MAX_ELEMENTS and _has_cufft()
 
 
 @cache

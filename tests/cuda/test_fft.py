@@ -76,6 +76,16 @@ def test_gradients_to_second_order(device, dtype, norm):
         assert torch.autograd.gradgradcheck(function, x, fast_mode=True)
 
 
+@pytest.mark.parametrize("inverse", [False, True])
+def test_backward_reuses_the_handle_and_matches_torch(device, inverse):
+    fft, x = FFT((4, 6)), random_data(3, 4, 6).to(device).requires_grad_()
+    reference, y = x.detach().cpu().requires_grad_(), random_data(3, 4, 6, seed=2)
+    (fft.inverse if inverse else fft)(x).backward(y.to(device))
+    (torch.fft.ifft2 if inverse else torch.fft.fft2)(reference).backward(y)
+    assert error(x.grad, reference.grad) < 1e-6
+    assert (total(fft, "builds"), total(fft, "hits")) == (1, 1)
+
+
 def test_torch_func_transforms(device):
     fft, x = FFT(5), random_data(5, 3, dtype=torch.float64).to(device)
     assert error(torch.vmap(fft, in_dims=1)(x), numpy_fft(x.T, 1)) < 1e-14
@@ -84,11 +94,13 @@ def test_torch_func_transforms(device):
         assert error(jacobian(lambda v: fft(v).imag)(x[:, 0]), matrix.imag) < 1e-14
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_batched_gradients_and_traced_graphs(device):
     fft, x = FFT(5), random_data(5, dtype=torch.float64).to(device)
     jacobian = torch.autograd.functional.jacobian(lambda v: fft(v).imag, x, vectorize=True)
     assert error(jacobian, numpy_fft(torch.eye(5), 1).imag) < 1e-14
-    assert error(make_fx(fft)(x)(2 * x), numpy_fft(2 * x, 1)) < 1e-14
+    for traced in make_fx(fft)(x), torch.jit.trace(fft, x), torch.func.functionalize(fft):
+        assert error(traced(2 * x), numpy_fft(2 * x, 1)) < 1e-14
 
 
 def test_a_default_device_does_not_divert_it_from_cufft(device):
