@@ -32,9 +32,11 @@ struct Entry {
   template <class F>
   void each_reference(F visit) {
     visit(key);
-    visit(plan);
     visit(streams);
   }
+  // Hidden from the collector, which would otherwise run the plan's finaliser at a time of its own
+  // choosing: before `destroy`, on any device, with work still queued.
+  void release_hidden() { Py_XDECREF(plan); }
 };
 
 struct Shelf {
@@ -72,7 +74,7 @@ struct Cache {
     visit(routes);
     for (Shortcut& shortcut : shortcuts) visit(shortcut.shelf);
   }
-  void free_lists() { shortcuts.free(); }
+  void release_hidden() { shortcuts.free(); }
 };
 
 extern PyObject *entry_type, *shelf_type, *cache_type;

@@ -147,18 +147,19 @@ int traverse(PyObject* self, visitproc visit, void* argument) {
   return result;
 }
 
+// A struct may own more than it shows to the collector.
 template <class T>
-auto free_lists(T* self) -> decltype(self->free_lists()) {
-  self->free_lists();
+auto release_hidden(T* self) -> decltype(self->release_hidden()) {
+  self->release_hidden();
 }
-inline void free_lists(void*) {}
+inline void release_hidden(void*) {}
 
 template <class T>
 void dealloc(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
   as<T>(self)->each_reference([](PyObject* field) { Py_XDECREF(field); });
-  free_lists(as<T>(self));
+  release_hidden(as<T>(self));
   PyObject_GC_Del(self);
   Py_DECREF(type);
 }

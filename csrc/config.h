@@ -7,16 +7,17 @@
 // clang-format off
 #define DEVRES_CONFIG(X)                                                                      \
   /* Types. */                                                                                \
-  X(tensor_type) X(parameter_type) X(device_type) X(module_type) X(array_type) X(method_type) \
-  X(cache_class)                                                                              \
+  X(tensor_type) X(parameter_type) X(device_type) X(array_type) X(cache_class)                \
   /* Descriptors of torch.Tensor, and its DLPack exchange capsule or None. */                 \
-  X(tensor_device) X(tensor_version) X(is_conj) X(is_neg) X(is_inference) X(dlpack_api)       \
+  X(tensor_device) X(tensor_version) X(is_conj) X(is_neg) X(is_inference) X(storage_offset)   \
+  X(dlpack_api)                                                                               \
   /* Names in a module's __dict__. */                                                         \
   X(cache_name) X(parameters_name) X(buffers_name) X(modules_name)                            \
   /* The nodes of a key: devres/core/keys.py. */                                              \
-  X(value_node) X(items_node) X(state_node) X(cell_node) X(method_node)                       \
+  X(value_node) X(items_node) X(parts_node) X(ancestor_node)                                  \
   /* Everything but a hit. */                                                                 \
-  X(find_shelf) X(make_key) X(lend) X(settle) X(check_get) X(same_contents)
+  X(find_shelf) X(make_key) X(lend) X(settle) X(check_get) X(same_contents)                  \
+  X(warn_of_dropped_lease)
 // clang-format on
 
 namespace devres {

@@ -12,6 +12,7 @@ unsigned long long clock = 0;  // orders returns, for eviction
 struct Hold {
   Entry* entry;  // owned
   unsigned long thread;
+  PyObject* frame;  // owned: where the `with` stands, or null if there was no need to know
 };
 
 struct Lease {
@@ -20,22 +21,23 @@ struct Lease {
   PyObject* key;
   SmallList<Hold, 1> holds;
   size_t unmatched_exits;
-  bool was_collected;  // the collector finalises an object's memory only once
 
+  // While entered, the shelf and the entries are hidden from the collector, so that they are still
+  // whole when a dying generator ends its `with`.
   template <class F>
   void each_reference(F visit) {
-    visit(object(shelf));
+    if (holds.size == 0) visit(object(shelf));
     visit(key);
-    for (Hold& hold : holds) visit(object(hold.entry));
+    for (Hold& hold : holds) visit(hold.frame);
   }
-  void free_lists() { holds.free(); }
+  void release_hidden() { holds.free(); }
 };
 
 // Most leases die before the next is made, so one is kept back from the allocator.
 Lease* spare = nullptr;
 
 bool hold(Lease* lease, Entry* entry) {
-  if (!lease->holds.push({entry, PyThread_get_thread_ident()})) return false;
+  if (!lease->holds.push({entry, PyThread_get_thread_ident(), nullptr})) return false;
   Py_INCREF(object(entry));
   ++entry->leases;
   return true;
@@ -57,7 +59,7 @@ size_t count_holds_of_this_thread(Lease* lease) {
 
 bool give_back(Lease* lease, Hold* hold) {
   Entry* entry = hold->entry;
-  Ref owned(object(entry));
+  Ref owned(object(entry)), frame(hold->frame);
   lease->holds.erase(hold);
   entry->last_used = ++clock;
   if (--entry->leases > 0) return true;
@@ -82,8 +84,7 @@ PyObject* enter_through_python(Lease* lease) {
   return plan.release();
 }
 
-PyObject* enter(PyObject* self, PyObject*) {
-  Lease* lease = as<Lease>(self);
+PyObject* lend(Lease* lease) {
   Shelf* shelf = lease->shelf;
   CurrentStream stream;
   if (shelf->stream_getter != Py_None && !stream.read(shelf)) return nullptr;
@@ -101,6 +102,27 @@ PyObject* enter(PyObject* self, PyObject*) {
   return lent == Verdict::No ? enter_through_python(lease) : plan;
 }
 
+// `__exit__` is not told which `with` is ending, and threads, generators and tasks may end theirs
+// in any order. Those of one frame nest, so the frame tells. A lease that only its `with` refers to
+// cannot be entered twice, and is spared the cost of a frame object.
+PyObject* enter(PyObject* self, PyObject*) {
+  constexpr Py_ssize_t kReferencesOfAWith = 2;
+  if (Py_REFCNT(self) <= kReferencesOfAWith) return lend(as<Lease>(self));
+  Ref frame = Ref::borrow(object(PyEval_GetFrame()));
+  PyObject* plan = lend(as<Lease>(self));
+  if (Hold* hold = plan ? last_hold_of_this_thread(as<Lease>(self)) : nullptr)
+    frame = Ref(std::exchange(hold->frame, frame.release()));
+  return plan;
+}
+
+Hold* ending_hold(Lease* lease) {
+  if (lease->holds.size == 1) return lease->holds.begin();
+  PyObject* frame = object(PyEval_GetFrame());
+  for (Hold* hold = lease->holds.end(); frame && hold != lease->holds.begin();)
+    if ((--hold)->frame == frame) return hold;
+  return nullptr;
+}
+
 PyObject* leave(PyObject* self, PyObject* const*, Py_ssize_t) {
   Lease* lease = as<Lease>(self);
   if (lease->holds.size == 0) {
@@ -108,9 +130,8 @@ PyObject* leave(PyObject* self, PyObject* const*, Py_ssize_t) {
                     "This lease was exited more often than it was entered. Write `with lease:`.");
     return nullptr;
   }
-  // A generator may end its `with` on another thread. Which plan it held is then unknown, so
-  // none of the doubtful ones goes back until all have ended.
-  Hold* own = lease->holds.size == 1 ? lease->holds.begin() : last_hold_of_this_thread(lease);
+  // An ExitStack leaves from another frame. Then no doubtful plan goes back until all have ended.
+  Hold* own = ending_hold(lease);
   if (!own) ++lease->unmatched_exits;
   if (own && !give_back(lease, own)) return nullptr;
   while (lease->unmatched_exits != 0 && lease->unmatched_exits == lease->holds.size) {
@@ -140,21 +161,17 @@ PyObject* give_back_entry(PyObject* self, PyObject* entry) {
 }
 
 // A lease that is dropped while entered can never be exited.
-void finalize(PyObject* self) {
-  Lease* lease = as<Lease>(self);
+void abandon(Lease* lease) {
   while (lease->holds.size != 0) give_back_quietly(lease, lease->holds.begin());
-}
-
-void collect(PyObject* self) {
-  as<Lease>(self)->was_collected = true;
-  finalize(self);
+  SavedError saved;
+  if (!call(config.warn_of_dropped_lease, object(lease->shelf))) PyErr_WriteUnraisable(lease_type);
 }
 
 void destroy(PyObject* self) {
   PyObject_GC_UnTrack(self);
-  finalize(self);
   Lease* lease = as<Lease>(self);
-  if (spare || lease->holds.heap || lease->was_collected) return dealloc<Lease>(self);
+  if (lease->holds.size != 0) abandon(lease);
+  if (spare || lease->holds.heap) return dealloc<Lease>(self);
   Ref shelf(object(lease->shelf)), key(lease->key), type(object(Py_TYPE(self)));
   spare = lease;
 }
@@ -214,7 +231,6 @@ PyObject* make_lease(Shelf* shelf, PyObject* key) {
   lease->key = Py_NewRef(key);
   lease->holds = {};
   lease->unmatched_exits = 0;
-  lease->was_collected = false;
   PyObject_GC_Track(lease);
   return object(lease);
 }
@@ -226,7 +242,6 @@ bool add_lease_type(PyObject* module) {
       slot(Py_tp_methods, methods),
       slot(Py_tp_members, members),
       slot(Py_tp_traverse, traverse<Lease>),
-      slot(Py_tp_finalize, collect),
       slot(Py_tp_dealloc, destroy),
       {}};
   lease_type = add_type(module, "devres._native.Lease", sizeof(Lease),

@@ -9,6 +9,7 @@ namespace {
 enum KeyField { kKeyState, kKeyArgs };
 enum ValueField { kValue, kValueHash };
 enum ItemsField { kItemsType, kItems, kItemsConstant };
+enum PartsField { kPartsType, kPartsNames, kParts };
 enum StateField { kStateType, kStateFields, kStateChildren, kStateBookkeeping, kStateOptional };
 enum NamedField { kName, kNode };
 
@@ -33,16 +34,20 @@ Verdict same_value(PyObject* frozen, PyObject* live) {
   return live_hash == PyLong_AsSsize_t(hash) ? equal(value, live) : Verdict::No;
 }
 
-Verdict same_method(PyObject* frozen, PyObject* live, PyObject* module) {
-  if (!has_type(live, config.method_type)) return Verdict::No;
-  Ref owner(PyObject_GetAttrString(live, "__self__"));
-  Ref function(owner ? PyObject_GetAttrString(live, "__func__") : nullptr);
-  return function ? verdict(owner == module && function == field(frozen, 0)) : Verdict::Error;
+Verdict same_ancestor(PyObject* frozen, PyObject* live, const Ancestors* around) {
+  for (long distance = PyLong_AsLong(field(frozen, 0)); around && distance > 0; --distance)
+    around = around->outer;
+  return verdict(around && around->module == live);
 }
 
-bool may_hold_sources(PyObject* value) {
-  return PyTuple_Check(value) || inherits(value, config.tensor_type) ||
-         inherits(value, config.array_type) || inherits(value, config.module_type);
+// What is missing, such as a variable that has no value yet, reads as None. Null on error.
+Ref part_of(PyObject* whole, PyObject* name) {
+  Ref part(PyDict_CheckExact(whole) ? PyObject_GetItem(whole, name)
+                                    : PyObject_GetAttr(whole, name));
+  if (part ||
+      !(PyErr_ExceptionMatches(PyExc_ValueError) || PyErr_ExceptionMatches(PyExc_AttributeError)))
+    return part;
+  return PyErr_Clear(), Ref::borrow(Py_None);
 }
 
 // devres.replicate keeps a parameter among the plain attributes as well, where it is found sooner.
@@ -75,7 +80,7 @@ Verdict Match::structure(PyObject* key, PyObject* resource, const Arguments* arg
       if (Verdict same = node(field(frozen, i), args->items[i], nullptr); same != Verdict::Yes)
         return same;
   }
-  return state(field(key, kKeyState), resource);
+  return state(field(key, kKeyState), resource, nullptr);
 }
 
 Verdict Match::sources(const Comparison& how) {
@@ -85,49 +90,51 @@ Verdict Match::sources(const Comparison& how) {
   return Verdict::Yes;
 }
 
-Verdict Match::node(PyObject* frozen, PyObject* live, PyObject* module) {
+Verdict Match::node(PyObject* frozen, PyObject* live, const Ancestors* around) {
   if (has_type(frozen, config.value_node)) return same_value(frozen, live);
   if (has_type(frozen, snapshot_type)) {
     if (!pending_.push({frozen, live})) return Verdict::Error;
     Py_INCREF(live);
     return Verdict::Yes;
   }
-  if (has_type(frozen, config.method_node)) return same_method(frozen, live, module);
+  if (has_type(frozen, config.ancestor_node)) return same_ancestor(frozen, live, around);
   if (Py_EnterRecursiveCall(" while comparing a resource with its plans")) return Verdict::Error;
-  const Verdict same = has_type(frozen, config.items_node)  ? items(frozen, live, module)
-                       : has_type(frozen, config.cell_node) ? cell(frozen, live, module)
-                                                            : state(frozen, live);
+  const Verdict same = has_type(frozen, config.items_node)   ? items(frozen, live, around)
+                       : has_type(frozen, config.parts_node) ? parts(frozen, live, around)
+                                                             : state(frozen, live, around);
   Py_LeaveRecursiveCall();
   return same;
 }
 
-Verdict Match::items(PyObject* frozen, PyObject* live, PyObject* module) {
+Verdict Match::items(PyObject* frozen, PyObject* live, const Ancestors* around) {
   if (!has_type(live, field(frozen, kItemsType))) return Verdict::No;
   if (live == field(frozen, kItemsConstant)) return Verdict::Yes;
   PyObject* nodes = field(frozen, kItems);
   if (Py_SIZE(nodes) != PyTuple_Size(live)) return Verdict::No;
   for (Py_ssize_t i = 0; i < Py_SIZE(nodes); ++i)
-    if (Verdict same = node(field(nodes, i), field(live, i), module); same != Verdict::Yes)
+    if (Verdict same = node(field(nodes, i), field(live, i), around); same != Verdict::Yes)
       return same;
   return Verdict::Yes;
 }
 
-Verdict Match::cell(PyObject* frozen, PyObject* live, PyObject* module) {
-  if (Py_TYPE(live) != Py_TYPE(field(frozen, 1))) return Verdict::No;
-  static PyObject* const contents_name = PyUnicode_InternFromString("cell_contents");
-  Ref contents(PyObject_GetAttr(live, contents_name));
-  if (!contents) {
-    if (!PyErr_ExceptionMatches(PyExc_ValueError)) return Verdict::Error;
-    PyErr_Clear();  // not yet assigned
+Verdict Match::parts(PyObject* frozen, PyObject* live, const Ancestors* around) {
+  if (!has_type(live, field(frozen, kPartsType))) return Verdict::No;
+  PyObject *names = field(frozen, kPartsNames), *nodes = field(frozen, kParts);
+  const bool is_dict = PyDict_CheckExact(live);
+  if (is_dict && PyDict_Size(live) != Py_SIZE(names)) return Verdict::No;
+  for (Py_ssize_t i = 0; i < Py_SIZE(names); ++i) {
+    if (is_dict && !PyDict_GetItem(live, field(names, i))) return Verdict::No;
+    Ref part = part_of(live, field(names, i));
+    if (!part) return Verdict::Error;
+    if (Verdict same = node(field(nodes, i), part, around); same != Verdict::Yes) return same;
   }
-  PyObject* expected = field(frozen, 0);
-  if (!contents || !may_hold_sources(contents)) return verdict(expected == Py_None);
-  return expected == Py_None ? Verdict::No : node(expected, contents, module);
+  return Verdict::Yes;
 }
 
 // Fields are found by name, since a replica keeps its parameters among its plain attributes.
 // Counting then proves that there is no other, without a walk over torch's own bookkeeping.
-Verdict Match::state(PyObject* frozen, PyObject* module) {
+Verdict Match::state(PyObject* frozen, PyObject* module, const Ancestors* around) {
+  const Ancestors here = {module, around};
   if (!has_type(module, field(frozen, kStateType))) return Verdict::No;
   Ref attributes(PyObject_GenericGetDict(module, nullptr));
   if (!attributes) return Verdict::Error;
@@ -155,14 +162,14 @@ Verdict Match::state(PyObject* frozen, PyObject* module) {
     if (!found) found = PyDict_GetItem(parameters, name);
     if (!found) found = PyDict_GetItem(buffers, name);
     if (!found) return Verdict::No;
-    if (Verdict same = node(field(named, kNode), Ref::borrow(found), module); same != Verdict::Yes)
+    if (Verdict same = node(field(named, kNode), Ref::borrow(found), &here); same != Verdict::Yes)
       return same;
   }
-  return children(field(frozen, kStateChildren), modules);
+  return children(field(frozen, kStateChildren), modules, &here);
 }
 
 // In order, which matters to containers such as nn.Sequential.
-Verdict Match::children(PyObject* frozen, PyObject* table) {
+Verdict Match::children(PyObject* frozen, PyObject* table, const Ancestors* around) {
   if (Py_SIZE(frozen) != PyDict_Size(table)) return Verdict::No;
   Py_ssize_t position = 0;
   for (Py_ssize_t i = 0; i < Py_SIZE(frozen); ++i) {
@@ -171,7 +178,7 @@ Verdict Match::children(PyObject* frozen, PyObject* table) {
     Ref held_name = Ref::borrow(name), held_child = Ref::borrow(child);
     PyObject* named = field(frozen, i);
     Verdict same = equal(field(named, kName), name);
-    if (same == Verdict::Yes) same = node(field(named, kNode), child, nullptr);
+    if (same == Verdict::Yes) same = node(field(named, kNode), child, around);
     if (same != Verdict::Yes) return same;
   }
   return Verdict::Yes;

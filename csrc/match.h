@@ -10,6 +10,12 @@ struct Arguments {
   Py_ssize_t count;
 };
 
+// The live modules around a value, innermost first.
+struct Ancestors {
+  PyObject* module;
+  const Ancestors* outer;
+};
+
 // One comparison, in two steps, so that no source is read for a key that a cheap value rules out.
 class Match {
  public:
@@ -19,6 +25,7 @@ class Match {
 
   // Everything but the sources. Without `args`, only the resource's own state.
   Verdict structure(PyObject* key, PyObject* resource, const Arguments* args);
+  Verdict node(PyObject* frozen, PyObject* live, const Ancestors* around);
   bool has_sources() const { return pending_.size != 0; }
   Verdict sources(const Comparison& how);
 
@@ -28,11 +35,10 @@ class Match {
     PyObject* source;    // owned
   };
 
-  Verdict node(PyObject* frozen, PyObject* live, PyObject* module);
-  Verdict items(PyObject* frozen, PyObject* live, PyObject* module);
-  Verdict cell(PyObject* frozen, PyObject* live, PyObject* module);
-  Verdict state(PyObject* frozen, PyObject* module);
-  Verdict children(PyObject* frozen, PyObject* table);
+  Verdict items(PyObject* frozen, PyObject* live, const Ancestors* around);
+  Verdict parts(PyObject* frozen, PyObject* live, const Ancestors* around);
+  Verdict state(PyObject* frozen, PyObject* module, const Ancestors* around);
+  Verdict children(PyObject* frozen, PyObject* table, const Ancestors* around);
 
   SmallList<Pair, 4> pending_;
 };

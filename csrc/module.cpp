@@ -49,6 +49,13 @@ PyObject* matches(PyObject*, PyObject* call_args) {
   return result_of(same);
 }
 
+// For a node without sources.
+PyObject* node_matches(PyObject*, PyObject* args) {
+  PyObject *node, *value;
+  if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &node, &value)) return nullptr;
+  return result_of(Match().node(node, value, nullptr));
+}
+
 PyObject* same_source(PyObject*, PyObject* args) {
   PyObject *snapshot, *source;
   if (!PyArg_ParseTuple(args, "O!O", snapshot_type, &snapshot, &source)) return nullptr;
@@ -63,6 +70,7 @@ PyObject* distrust(PyObject*, PyObject*) {
 PyMethodDef functions[] = {
     {"configure", method(configure), METH_VARARGS | METH_KEYWORDS, nullptr},
     {"matches", matches, METH_VARARGS, nullptr},
+    {"node_matches", node_matches, METH_VARARGS, nullptr},
     {"same_source", same_source, METH_VARARGS, nullptr},
     {"sift", sift, METH_VARARGS, nullptr},
     {"distrust_stamps", distrust, METH_NOARGS, nullptr},

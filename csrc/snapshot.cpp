@@ -70,17 +70,47 @@ Verdict same_array(PyObject* value, PyObject* source) {
   return same_dtype == Verdict::Yes ? same_array_bytes(value, source) : same_dtype;
 }
 
+// A view into storage that has been freed, as FSDP's is, has its offset for an address. Few real
+// addresses are this low, so most sources are spared the question.
+bool may_be_an_offset(const TensorView& view) {
+  return reinterpret_cast<uintptr_t>(view.first()) < uint64_t{1} << 42;
+}
+
+Verdict is_conjugated_or_freed(PyObject* source, const TensorView& view) {
+  const uint64_t address = reinterpret_cast<uintptr_t>(view.first()), item_size = view.item_size();
+  if (may_be_an_offset(view)) {
+    Ref offset = call(config.storage_offset, source);
+    if (!offset) return Verdict::Error;
+    if (PyLong_AsUnsignedLongLong(offset) * item_size == address) return Verdict::Yes;
+  }
+  return truth(call(config.is_conj, source));
+}
+
+// Yes if the source's memory holds its logical values. `view` is then valid.
+Verdict view_values(PyObject* source, TensorView* view) {
+  if (!is_plain_tensor(source)) return Verdict::No;
+  Verdict misleading = truth(call(config.is_neg, source));
+  if (misleading == Verdict::No) {
+    if (!view_tensor(source, view)) return Verdict::No;
+    if (view->type_code != TensorView::kComplex && !may_be_an_offset(*view)) return Verdict::Yes;
+    misleading = is_conjugated_or_freed(source, *view);
+  }
+  if (misleading == Verdict::Error) return misleading;
+  // Those calls may have released the GIL, so the view is taken anew.
+  return verdict(misleading == Verdict::No && view_tensor(source, view));
+}
+
+// A plan that has written into the snapshot which it shares with its key has spoilt that key.
+Verdict is_intact(PyObject* value) {
+  Ref version = read(config.tensor_version, value);
+  return version ? verdict(PyLong_AsLongLong(version) == 0) : Verdict::Error;
+}
+
 Verdict same_tensor(PyObject* value, PyObject* source, const Comparison& how) {
   TensorView ours, theirs;
-  if (!view_tensor(value, &ours)) return compare_in_python(value, source);
-  if (!is_plain_tensor(source)) return compare_in_python(value, source);
-
-  // These calls may release the GIL, so the views are taken after them.
-  Verdict lazy = truth(call(config.is_neg, source));
-  if (lazy == Verdict::No && ours.type_code == TensorView::kComplex)
-    lazy = truth(call(config.is_conj, source));
-  if (lazy == Verdict::Error) return lazy;
-  if (lazy == Verdict::Yes || !view_tensor(value, &ours) || !view_tensor(source, &theirs))
+  const Verdict readable = view_values(source, &theirs);
+  if (readable == Verdict::Error) return readable;
+  if (readable == Verdict::No || !view_tensor(value, &ours))
     return compare_in_python(value, source);
 
   if (!ours.same_layout(theirs)) return Verdict::No;
@@ -128,7 +158,10 @@ Verdict compare(Snapshot* snapshot, PyObject* source, const Comparison& how) {
 
   Stamp stamp = {};
   if (how.records_versions && !read_stamp(source, &stamp)) return Verdict::Error;
-  const Verdict same = is_array ? same_array(value, source) : same_tensor(value, source, how);
+  Verdict same = is_array ? same_array(value, source) : same_tensor(value, source, how);
+  if (same == Verdict::Yes && !is_array) same = is_intact(value);
+  // The memory just read may have been handed to `update` meanwhile: devres/core/sharing.py.
+  if (same != Verdict::Error && snapshot->value != value) return compare(snapshot, source, how);
   if (same != Verdict::Yes || how.check == Check::Quiet) return same;
   return set_origin(snapshot, source, stamp) ? Verdict::Yes : Verdict::Error;
 }

@@ -13,6 +13,12 @@ if not ON_CUDA:
     devres.testing.simulate(4)
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    """So that no result depends on which tests ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def devices():
     """The devices of this run. Capacities that the test sets end with it."""

@@ -75,6 +75,9 @@ class Shelf(_native.Shelf):
         """The entries that a lookup can find."""
         return [entry for entry in self.entries.copy() if entry.stage <= Stage.READY]
 
+    def retired(self) -> list[Entry]:
+        return [entry for entry in self.entries.copy() if entry.stage == Stage.RETIRED]
+
     def with_plans(self) -> list[Entry]:
         return [entry for entry in self.entries.copy() if entry.plan is not None]
 

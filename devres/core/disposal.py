@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from devres import _native
-from devres.core import devices, keys, sharing
+from devres.core import cuda_compare, devices, keys, sharing
 
 if TYPE_CHECKING:
     from devres.core.cache import Entry, Shelf
@@ -56,7 +56,7 @@ def dispose(shelf: "Shelf", entry: "Entry") -> None:
     elif _is_capturing(shelf, entry):
         _postponed.append((shelf, entry))
     else:
-        with devices.plain_execution(shelf.device):
+        with devices.plain_execution(shelf.device), cuda_compare.beside_captures():
             finish_work(shelf, entry)
             if (frozen := entry.frozen) is not None and overrides(frozen.view, "destroy"):
                 with suppress(MemoryError, RuntimeError):  # a full device must still be emptied

@@ -100,6 +100,7 @@ def retry_if_out_of_memory(
         logger.info("out of memory on %s: releasing idle plans and trying again", device)
         disposal.dispose_postponed()
         for shelf in all_shelves(device):
+            disposal.release(shelf, shelf.retired())  # such as one that was about to be updated
             for entry in shelf.live():
                 _evict(shelf, entry, remedy=None)
         devices.empty_torch_cache(device)

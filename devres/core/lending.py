@@ -1,12 +1,15 @@
 """Entering a lease when the extension found no free plan."""
 
 import itertools
+import sys
 import threading
+import warnings
+from collections.abc import Callable
 
 import torch
 
 from devres._native import Lease
-from devres.core import building, devices, disposal, graphs, keys, torch_private
+from devres.core import building, devices, disposal, graphs, keys, sharing, torch_private
 from devres.core.cache import Entry, Shelf, Stage
 
 
@@ -18,7 +21,7 @@ def lend(lease: Lease) -> object:
         return graphs.lend(lease)
     disposal.dispose_postponed()
     # Ctrl-C may have come between an entry's retirement and its disposal.
-    disposal.release(shelf, (e for e in shelf.entries.copy() if e.stage == Stage.RETIRED))
+    disposal.release(shelf, shelf.retired())
     stream = devices.current_stream(shelf.device)
 
     # Queue first and look second: of several threads, only the earliest finds no twin.
@@ -40,18 +43,34 @@ def lend(lease: Lease) -> object:
     return reserved.plan
 
 
+def warn_of_dropped_lease(
+    shelf: Shelf, is_finalizing: Callable[[], bool] = sys.is_finalizing
+) -> None:
+    if not is_finalizing():
+        warnings.warn(
+            f"A lease of {shelf.name} was dropped while entered, so its plan may now be lent to "
+            "others or destroyed. Write `with resource.use(x) as plan:`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
 def _earlier_twins(shelf: Shelf, entry: Entry) -> list[Entry]:
     """The entries ahead of this one that stand for the same values."""
     earlier = list(itertools.takewhile(lambda other: other is not entry, shelf.entries.copy()))
     if not earlier:
         return []
-    view, args = keys.thaw(entry.key)
-    return [
-        other
-        for other in earlier
-        if other.stage <= Stage.READY
-        and (other.key is entry.key or keys.matches(other.key, view, args, keys.Check.QUIET))
-    ]
+    while True:
+        values = sharing.values_of(entry.key)
+        view, args = keys.thaw(entry.key, values)
+        twins = [
+            other
+            for other in earlier
+            if other.stage <= Stage.READY
+            and (other.key is entry.key or keys.matches(other.key, view, args, keys.Check.QUIET))
+        ]
+        if sharing.are_current(values):
+            return twins
 
 
 def _wait_for_build(shelf: Shelf, entry: Entry) -> bool:

@@ -1,7 +1,6 @@
 """The Python half of `use` and `get`: all that is not a hit. Importing it sets up the extension."""
 
 import weakref
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from devres import _native
-from devres.core import building, cuda_compare, devices, disposal, eviction, graphs, keys, sources
+from devres.core import (
+    building,
+    cuda_compare,
+    devices,
+    disposal,
+    eviction,
+    freezing,
+    graphs,
+    keys,
+    sources,
+)
 from devres.core import torch_private as private
 from devres.core.cache import Cache, Entry, Shelf
-from devres.core.lending import lend
+from devres.core.lending import lend, warn_of_dropped_lease
 
 
 def cache_of(resource: Any) -> Cache:
@@ -42,7 +51,7 @@ def check_setting(resource: object, name: str, value: object) -> None:
 def read_settings(resource: Any) -> Cache:
     """Copy the settings to where a hit or a lease without its resource can find them."""
     cache = cache_of(resource)
-    if not is_frozen(resource):
+    if not (is_frozen(resource) and cache.routes):  # a view's settings may be outdated
         check_setting(resource, "source_check", resource.source_check)
         check_setting(resource, "max_plans", resource.max_plans)
         cache.trusts_versions = resource.source_check == "version"
@@ -72,7 +81,7 @@ def make_key(resource: Any, shelf: Shelf, args: tuple[object, ...]) -> keys.Key:
         with devices.plain_execution(shelf.device):
             cuda_compare.prepare_device(shelf.device)
     key = eviction.retry_if_out_of_memory(
-        lambda: keys.freeze(resource, args, shelf.device), shelf.device
+        lambda: freezing.freeze(resource, args, shelf.device), shelf.device
     )
     if not is_frozen(resource):  # a frozen view may itself be the outdated one
         # Each replica looks after its own device, where it may be able to update.
@@ -95,6 +104,8 @@ def _release_outdated(
         )
 
     outdated = [entry for entry in shelf.live() if not entry.captured and is_outdated(entry)]
+    if may_update and not outdated:
+        outdated = _of_an_earlier_step(shelf, resource, args)
     # One plan of the right shapes stays, for the coming `with` to update.
     if may_update and disposal.overrides(resource, "update"):
         donor = next(
@@ -105,6 +116,19 @@ def _release_outdated(
             donor.outdated = True
             outdated.remove(donor)
     disposal.release(shelf, outdated)
+
+
+def _of_an_earlier_step(shelf: Shelf, resource: Any, args: tuple[object, ...]) -> list[Entry]:
+    """At most one plan that the new one most likely succeeds.
+
+    What is computed from parameters, as a replica's are, is a new tensor in each training step. No
+    edit is ever seen, so without this each step would leave a plan behind.
+    """
+    for entry in sorted(shelf.live(), key=lambda entry: entry.last_used):
+        is_orphan = entry.is_idle and any(source() is None for source in entry.key.learned)
+        if is_orphan and keys.matches(entry.key, resource, args, keys.Check.LAYOUT):
+            return [entry]
+    return []
 
 
 @private.never_compiled
@@ -127,12 +151,11 @@ _native.configure(
     tensor_type=Tensor,
     parameter_type=nn.Parameter,
     device_type=torch.device,
-    module_type=nn.Module,
     array_type=np.ndarray,
-    method_type=MethodType,
     cache_class=Cache,
     tensor_device=Tensor.device,
     tensor_version=private.TENSOR_VERSION,
+    storage_offset=Tensor.storage_offset,
     is_conj=Tensor.is_conj,
     is_neg=Tensor.is_neg,
     is_inference=Tensor.is_inference,
@@ -143,13 +166,13 @@ _native.configure(
     modules_name=private.MODULES,
     value_node=keys.Value,
     items_node=keys.Items,
-    state_node=keys.State,
-    cell_node=keys.Cell,
-    method_node=keys.OwnMethod,
+    parts_node=keys.Parts,
+    ancestor_node=keys.Ancestor,
     find_shelf=find_shelf,
     make_key=make_key,
     lend=lend,
     settle=eviction.settle,
     check_get=check_get,
+    warn_of_dropped_lease=warn_of_dropped_lease,
     same_contents=sources.same_contents,
 )

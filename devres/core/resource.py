@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from devres._native import Lookup
-from devres.core import devices, disposal, eviction, keys, lookup, moving
+from devres.core import devices, disposal, eviction, freezing, keys, lookup, moving
 from devres.core.cache import Cache
 from devres.core.torch_private import ObservedModule
 
@@ -100,7 +100,7 @@ class DeviceResource(Lookup, ObservedModule):
         if name in ("max_plans", "source_check"):
             for shelf in lookup.read_settings(self).shelves():
                 eviction.enforce_limits(shelf)
-        elif name not in keys.NOT_STATE and name != "__dict__":  # replicas are made that way
+        elif name not in freezing.NOT_STATE and name != "__dict__":  # replicas are made that way
             cache.allows_get = False
             if _hides_edits(value):
                 vars(self)[_REVISION] = object()

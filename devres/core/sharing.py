@@ -15,15 +15,27 @@ Copies: TypeAlias = dict[Snapshot, sources.Source]
 
 
 def copy_snapshots(key: keys.Key, device: torch.device) -> Copies:
-    copies = {}
-    for snapshot in keys.snapshots(key):
-        if sources.was_written(snapshot.value):
+    while True:
+        values = values_of(key)
+        if any(map(sources.was_written, values.values())) and are_current(values):
             raise RuntimeError(
                 f"{key.name}: a plan wrote into a tensor that build() was given, so this lease's "
                 "values are lost. In build(), clone the tensors that the plan will write to."
             )
-        copies[snapshot] = sources.copy_to(snapshot.value, device)
-    return copies
+        copies = {snapshot: sources.copy_to(value, device) for snapshot, value in values.items()}
+        if copies:
+            devices.finish_current_stream(device)
+        if are_current(values):
+            return copies
+
+
+def values_of(key: keys.Key) -> Copies:
+    return {snapshot: snapshot.value for snapshot in keys.snapshots(key)}
+
+
+def are_current(values: Copies) -> bool:
+    """Ask this after reading them: if not, another thread's `update` may have been writing."""
+    return all(snapshot.value is value for snapshot, value in values.items())
 
 
 def share(copies: Copies) -> Copies:
@@ -40,7 +52,8 @@ def separate(shared: Copies, device: torch.device) -> None:
         if snapshot.value is value and not sources.was_written(value):
             copy = sources.copy_to(value, device)
             devices.finish_current_stream(device)
-            snapshot.value = copy
+            if snapshot.value is value:  # or another thread was quicker, and may be writing
+                snapshot.value = copy
 
 
 def _is_packed(copy: sources.Source) -> bool:

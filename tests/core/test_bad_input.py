@@ -34,8 +34,8 @@ def test_a_build_that_returns_none():
     assert not resource.plan_devices
 
 
-def freed():
-    tensor = torch.ones(4)
+def freed(offset=0):
+    tensor = torch.ones(offset + 4)[offset:]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -52,6 +52,7 @@ def freed():
         (lambda: np.ma.ones(4), ValueError, "masked array. Pass its data"),
         (nn.UninitializedParameter, ValueError, "not initialised yet. Run"),
         (freed, ValueError, "memory freed"),
+        (lambda: freed(offset=1024), ValueError, "memory freed"),
     ],
 )
 def test_an_unusable_argument(make, error, message):

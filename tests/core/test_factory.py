@@ -35,6 +35,7 @@ BINDINGS = {
     "keyword default": by_keyword_default,
     "partial": lambda values: functools.partial(keep_first, values),
     "partial keyword": lambda values: functools.partial(keep, values=values),
+    "decorated": lambda values: torch.no_grad()(lambda device: [values]),
     "partial of a closure": lambda values: functools.partial(lambda n, device: [values], 1),
 }
 
@@ -81,9 +82,39 @@ def test_a_variable_that_is_assigned_later_is_followed():
     for number in (1, 2):
         values = torch.tensor(number)
         assert resource.get("cpu") == [number]
-    values = nn.Linear(1, 1)
-    with pytest.raises(TypeError, match="closes over a module"):
-        resource.get("cpu")
+
+
+@pytest.mark.parametrize("sizes", [(4, 8), ((4, 4), (8, 8))])
+def test_a_lease_keeps_the_plain_values_of_a_closure(sizes):
+    size = sizes[0]
+    resource = devres.resource(lambda device: [size])
+    lease = resource.use("cpu")
+    size = sizes[1]
+    with lease as plan:
+        assert plan == [sizes[0]]
+    assert plan_of(resource) == [sizes[1]]
+
+
+def test_a_factory_may_be_recursive_and_close_over_anything():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    settings = Settings(depth=2)
+
+    def factory(device, level=0):
+        return [level] if level == settings.depth else factory(device, level + 1)
+
+    resource = devres.resource(factory)
+    assert plan_of(resource) is plan_of(resource) == [2]
+
+
+@pytest.mark.parametrize("how", BINDINGS)
+def test_a_deep_copy_follows_the_copied_model(how):
+    model = nn.Linear(1, 1)
+    model.plan = devres.resource(BINDINGS[how](model.weight))
+    twin = copy.deepcopy(model)
+    twin.weight.data.fill_(5)
+    assert plan_of(twin.plan) == [5] and plan_of(model.plan) == [model.weight]
 
 
 def test_other_variables_stay_shared_with_the_factory():

@@ -139,6 +139,7 @@ def test_a_lease_whose_plan_overwrote_its_snapshot_refuses_to_rebuild():
     lease = resource.use("cpu", torch.ones(1))
     with lease as plan:
         plan.add_(1)
+    assert plan_of(resource, "cpu", torch.tensor([2.0])) is not plan
     resource.clear()
     with pytest.raises(RuntimeError, match="clone the tensors"), lease:
         pass
@@ -240,7 +241,8 @@ def test_a_lease_left_unentered_or_unexited_leaves_nothing_lent():
     lease = resource.use("cpu")
     lease.__enter__()
     assert stats_of(resource).leased == 1
-    del lease
+    with pytest.warns(RuntimeWarning, match="Recorder was dropped while entered"):
+        del lease
     assert stats_of(resource).leased == 0
 
 
@@ -263,3 +265,18 @@ def test_a_with_may_end_on_another_thread():
     assert plan_of(resource) is not resource.built[1]
     stacks[1].close()
     assert stats_of(resource).leased == 0
+
+
+def test_generators_may_end_their_blocks_in_any_order():
+    def holder():
+        with lease as plan:
+            yield plan
+
+    resource = Recorder()
+    lease, first, second = resource.use("cpu"), holder(), holder()
+    early, late = next(first), next(second)
+    first.close()
+    resource.clear()
+    assert early.destroyed and not late.destroyed
+    second.close()
+    assert late.destroyed

@@ -42,11 +42,11 @@ def test_a_raw_plan_fails_under_data_parallel(devices):
 
 @pytest.mark.parametrize("kind", [torch.clone, nn.Parameter])
 def test_data_parallel_matches_the_cpu_with_one_build_a_device(kind, devices):
-    reference = Model(kind(GAINS.clone()))
+    reference = Model(kind(GAINS.clone())).double()
     model = copy.deepcopy(reference).to(devices[0])
     plan_of(model.plan, devices[0])  # the original's plan must serve its replica
     parallel = nn.DataParallel(model)
-    for x in torch.randn(10, 8, 2):
+    for x in torch.randn(10, 8, 2, dtype=torch.float64):
         expected, actual = reference(x), parallel(x)
         torch.testing.assert_close(actual.cpu(), expected)
         expected.square().sum().backward()

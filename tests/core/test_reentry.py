@@ -133,7 +133,7 @@ def test_a_resource_built_from_another_follows_and_shares_it(devices, no_collect
     assert {plan.destroyed for plan in built} == {1}
 
 
-@pytest.mark.filterwarnings("ignore:.*keeps rebuilding")
+@pytest.mark.filterwarnings("ignore:.*(keeps rebuilding|dropped while entered)")
 def test_the_collector_may_call_back_at_any_allocation():
     resource, victims, wrong = Recorder(torch.ones(2), max_plans=2), [], []
 
@@ -167,13 +167,29 @@ def test_the_collector_may_call_back_at_any_allocation():
     assert {plan.destroyed for plan in resource.built + victims} == {1}
 
 
-def test_a_plan_that_refers_to_its_resource_goes_with_the_collector():
-    destroyed = []
-    resource = devres.resource(lambda device: [], destroy=lambda plan: destroyed.append(1))
-    plan_of(resource).append(resource)
-    del resource
+def test_in_a_cycle_destroy_still_comes_before_the_plan_s_own_finaliser():
+    events = []
+
+    class Handle:
+        def __del__(self):
+            events.append("finalised")
+
+    resource = devres.resource(
+        lambda device: Handle(), destroy=lambda _: events.append("destroyed")
+    )
+    cycle = [resource]
+    cycle.append(cycle)
+    gc.collect(0)  # the collector finalises by generation
+    plan_of(resource)
+    del resource, cycle
     gc.collect()
-    assert destroyed == [1]
+    assert events == ["destroyed", "finalised"]
+
+
+def test_a_child_that_only_builds_use_keeps_its_plans():
+    outer = lending(lambda self, device, size: [plan_of(self.inner, device)])
+    outer.inner = Recorder()
+    assert plan_of(outer, "cpu", 1) == plan_of(outer, "cpu", 2) == outer.inner.alive
 
 
 def test_nesting_beyond_the_recursion_limit_is_an_error_not_a_crash():

@@ -21,6 +21,7 @@ class Unequal:
 
 
 @pytest.mark.filterwarnings("ignore:.*keeps rebuilding")
+@pytest.mark.filterwarnings("ignore:.*dropped while entered")
 @pytest.mark.parametrize("source_check", ["content", "version"])
 def test_every_path_leaves_reference_counts_as_they_were(source_check, devices):
     plan, text, x, array = object(), "a" * 50, torch.ones(3, 2).T, np.ones(3)

@@ -229,3 +229,12 @@ def test_a_failing_destroy_is_reported_and_the_others_still_go(caplog):
     assert [plan.destroyed for plan in resource.built] == [1, 1, 1]
     assert "destroy() failed for Fragile on cpu with arguments (1)" in caplog.text
     assert "bad handle" in caplog.text
+
+
+def test_the_retry_releases_the_plan_that_was_about_to_be_updated(small_device):
+    resource = lending(
+        lambda self, device, source: allocate(device, 700), update=lambda self, *args: True
+    )
+    source = torch.ones(30)
+    plan_of(resource, small_device, source)
+    assert len(plan_of(resource, small_device, source.add_(1))) == 700

@@ -339,3 +339,13 @@ def test_a_plan_that_update_did_not_finish_is_destroyed(raises):
         with pytest.raises(OSError, match="half-way"):
             plan_of(resource)
     assert plan_of(resource).source == 2 and first.destroyed == 1
+
+
+@pytest.mark.parametrize("kind", [Recorder, Updater])
+def test_sources_computed_from_parameters_do_not_leave_a_plan_a_step(kind):
+    resource, weight = kind(), nn.Parameter(torch.zeros(1))
+    for step in range(10):
+        weight.data.fill_(step)
+        frames = [weight + 0.25, weight + 0.5]
+        assert [plan_of(resource, "cpu", frame).args[0] for frame in frames] == frames
+    assert len(resource.alive) == 2

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -132,3 +133,50 @@ def test_an_attribute_bound_to_the_resource_reads_the_frozen_view():
     with lease as plan:
         assert plan == [1]
     assert plan_of(resource) is plan_of(resource) == [2]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Trajectory:
+    points: object
+
+    def __call__(self):
+        return self.points
+
+
+WRAPPERS = {
+    "frozen dataclass": Trajectory,
+    "its method": lambda source: Trajectory(source).__call__,
+    "closure": lambda source: lambda: source,
+    "partial": lambda source: functools.partial(torch.clone, input=source),
+    "tensor method": lambda source: source.clone,
+}
+
+
+@pytest.mark.parametrize("how", WRAPPERS)
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_a_source_inside_an_immutable_wrapper_is_followed(how, as_argument, devices):
+    resource, source = lending(lambda self, device, *args: [(*args, self.held)[0]()]), torch.ones(1)
+    resource.held = None if as_argument else WRAPPERS[how](source)
+    args = (WRAPPERS[how](source),) * as_argument
+    lease = resource.use(devices[1], *args)
+    source.data.add_(1)
+    plan = plan_of(resource, devices[1], *args)
+    assert plan[0].item() == 2 and plan[0].device == devices[1]
+    assert plan_of(resource, devices[1], *args) is plan
+    with lease as plan:
+        assert plan[0].item() == 1
+
+
+def test_a_function_that_binds_no_source_keeps_its_identity():
+    resource = lending(lambda self, device, function: [self.function, function])
+    resource.function = nn.functional.max_pool2d  # has a closure
+    assert plan_of(resource, "cpu", torch.relu) == [nn.functional.max_pool2d, torch.relu]
+
+
+def test_an_attribute_that_leads_to_another_module_follows_it():
+    parent = nn.Linear(1, 1)
+    parent.plan = lending(lambda self, device: [self.apply_layer(torch.ones(1))])
+    parent.plan.apply_layer = functools.partial(parent.forward)
+    assert plan_of(parent.plan) is plan_of(parent.plan)
+    parent.bias.data.add_(1)
+    assert plan_of(parent.plan) == [parent(torch.ones(1))]

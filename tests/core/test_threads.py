@@ -5,7 +5,9 @@ import threading
 import pytest
 import torch
 
+import devres
 from devres.core import lending as lending_module
+from devres.core import sources
 from tests.core.plans import Recorder, plan_of, stats_of
 from tests.support import run_together
 
@@ -133,3 +135,51 @@ def test_a_plan_outdated_during_its_build_serves_its_lease_and_goes(upset):
     resource = Slow(torch.ones(1), shareable=True)
     run_together(2, lambda index: (builder, meddler)[index]())
     assert stats_of(resource).plans == (upset == "edit")
+
+
+class InPlace(devres.DeviceResource):
+    """Its update overwrites the first snapshot, unseen by torch."""
+
+    def build(self, device, values):
+        return {"memory": values.numpy(), "seen": values.item()}
+
+    def update(self, plan, device, values):
+        plan["seen"] = plan["memory"][0] = values.item()
+        return True
+
+
+def overtake(monkeypatch, reader, other_thread):
+    """Run `other_thread` once a snapshot has been fetched, just before it is read."""
+    read = getattr(sources, reader)
+
+    def late(*args):
+        monkeypatch.undo()
+        run_together(1, lambda _: other_thread())
+        return read(*args)
+
+    monkeypatch.setattr(sources, reader, late)
+
+
+def test_an_update_does_not_reach_a_comparison_with_the_old_snapshot(monkeypatch):
+    resource, source = InPlace(), torch.ones(1)
+    plan_of(resource, "cpu", source)
+    overtake(monkeypatch, "why_unusable", lambda: plan_of(resource, "cpu", source.fill_(2)))
+    lazily_negated = torch.tensor([-2j]).conj().imag  # so that Python compares
+    assert plan_of(resource, "cpu", lazily_negated)["seen"] == 2
+    assert stats_of(resource).updates == 1
+
+
+def test_an_update_does_not_reach_a_build_from_the_old_snapshot(monkeypatch):
+    resource, source = InPlace(), torch.ones(1)
+    lease = resource.use("cpu", source)
+    with lease:
+        first = resource.use("cpu", source)
+    first.__enter__()
+
+    def return_and_update():
+        first.__exit__(None, None, None)
+        plan_of(resource, "cpu", source.fill_(2))
+
+    overtake(monkeypatch, "copy_to", return_and_update)
+    with lease as plan:
+        assert plan["seen"] == 1 and stats_of(resource).updates == 1
