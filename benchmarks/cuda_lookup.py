@@ -23,7 +23,7 @@ class Plain(devres.DeviceResource):
         return object()
 
 
-def measure(x, points, calls):
+def measure(x, points, calls, rounds):
     plain, by_content, by_version = Plain(), Plain(), Plain()
     by_version.source_check = "version"
     snapshot = points.clone()
@@ -50,7 +50,7 @@ def measure(x, points, calls):
         'lease, source_check="content"': lease_by_content,
         "torch.equal on that source": lambda: torch.equal(points, snapshot),
     }
-    seconds = best_seconds(quick, calls, 15) | best_seconds(waiting, calls // 20, 15)
+    seconds = best_seconds(quick, calls, rounds) | best_seconds(waiting, calls // 20, rounds)
     empty = seconds.pop("nothing")
     return {name: value - empty for name, value in seconds.items()}
 
@@ -58,12 +58,12 @@ def measure(x, points, calls):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
-    calls = 100 if parser.parse_args().quick else 10_000
+    calls, rounds = (100, 2) if parser.parse_args().quick else (500, 200)
     on_stand_in = require_gpu()
     for label, stream in ("default", torch.cuda.default_stream()), ("side", torch.cuda.Stream()):
         with torch.cuda.stream(stream):
             points = torch.rand(2, 64 if on_stand_in else 402 * 512, device="cuda")
-            seconds = measure(torch.empty(1, device="cuda"), points, calls)
+            seconds = measure(torch.empty(1, device="cuda"), points, calls, rounds)
         print(f"\nOn the {label} stream")
         for name, value in seconds.items():
             print(f"  {name:<32}{value * 1e9:>12,.0f} ns")

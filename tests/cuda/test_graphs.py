@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import devres
-from devres.core.cuda_compare import beside_captures
 from devres.cuda import FFT, Buffer
 from devres.nufft import Nufft, type2, type3
 from tests.cuda.helpers import Doubled, capture, on_new_thread, side_stream, total, warm_and_capture
@@ -122,18 +121,15 @@ def test_a_plan_on_another_device_dropped_during_a_capture_waits_too(two_devices
     assert x.tolist() == [2] * 4 and len(resource.destroyed) == 1
 
 
-def test_another_thread_can_opt_out_of_a_capture(device, x, source):
-    Doubled()(x, source)  # opens the driver
-
-    def wait():
-        with beside_captures():
-            torch.cuda.default_stream(device).synchronize()
-
+def test_a_plan_dropped_by_another_thread_does_not_ruin_a_capture(device, x, source):
+    resource = Doubled()
+    resource(x, source)
     with capture(side_stream(device)) as graph:
         x.add_(1)
-        on_new_thread(wait)
+        on_new_thread(resource.clear)
     graph.replay()
     assert x.tolist() == [2] * 4
+    assert resource.destroyed == [{"device": device.index, "idle": True}]
 
 
 @pytest.mark.parametrize("way", ["get", "kept lease"])
