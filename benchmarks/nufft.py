@@ -7,7 +7,7 @@ process-wide. Each rival is tried at several settings, and its fastest counts. E
 devres, gets the loosest tolerance at which both A and AᴴWA of white noise are within 1.5e-4 of
 double-precision results.
 "Cold" is construction and the first run, imports apart; for a rival, at the
-setting that is quickest from cold. "Warm" is the fastest of at least three runs: for devres after
+setting that is quickest from cold. "Warm" is the fastest of at least two runs: for devres after
 30 calls of the operator, for the rivals, which do not adapt, after one run. "Set-up" is cold less
 warm. One thread is timed in CPU time, two in wall time. "Peak" is the rise in peak resident
 memory (Linux), at the setting that is fastest warm. The chart goes to out/nufft.png.
@@ -30,6 +30,7 @@ from numpy.linalg import norm
 ALLOWED_ERROR = 1.5e-4
 LIBRARIES = ["torch", "finufft", "ducc0", "pyfftw", "pytorch_finufft", "mrinufft", "torchkbnufft"]
 TARGETS = {"a": 3.5, "b": 2.5, "c": 1.6, "d": 3.0}
+RUNGS = {}
 PROCESSES = multiprocessing.get_context("forkserver")
 
 
@@ -55,7 +56,7 @@ def timed(run, clock):
 
 def fastest(run, clock, seconds=1.0):
     times = []
-    while len(times) < 3 or sum(times) < seconds:
+    while len(times) < 2 or sum(times) < seconds:
         times.append(timed(run, clock))
     return min(times)
 
@@ -96,12 +97,12 @@ def first_accurate(key, name, ladder, expected):
     start(1)
     workload = WORKLOADS[key]
     points, image, weights, maps = workload.inputs()
-    for setting in ladder[:-1]:
+    for rung, setting in enumerate(ladder[:-1]):
         quick = {**setting, "fftw": 64} if "fftw" in setting else setting
         contender = CONTENDERS[name][0](points, workload.shape, weights, maps, 1, **quick)
         if error_of(contender, image, expected) <= ALLOWED_ERROR:
-            return setting
-    return ladder[-1]
+            return rung
+    return -1
 
 
 def measure(key, name, setting, threads, expected):
@@ -127,7 +128,11 @@ def measure(key, name, setting, threads, expected):
 def best_of(key, name, expected):
     results = []
     for ladder in CONTENDERS[name][2]:
-        setting = in_own_process(first_accurate, key, name, ladder, expected)
+        # FINUFFT's error depends neither on the package around it nor on FFTW's effort.
+        family = (key, ladder[0].get("upsampfac", name))
+        if family not in RUNGS:
+            RUNGS[family] = in_own_process(first_accurate, key, name, ladder, expected)
+        setting = ladder[RUNGS[family]]
         results.append(in_own_process(measure, key, name, setting, 1, expected))
     accurate = [result for result in results if result["error"] <= ALLOWED_ERROR] or results
     best = min(accurate, key=lambda result: result["warm"])

@@ -176,7 +176,7 @@ _FINUFFT = [
     _loosest_first(upsampfac=1.25, fftw=FFTW_MEASURE),
     _loosest_first(upsampfac=2.0, fftw=FFTW_MEASURE),
 ]
-_KAISER_BESSEL = [[{"numpoints": width, "table_oversamp": 2**15} for width in (5, 6)]]
+_KAISER_BESSEL = [[{"numpoints": 5, "table_oversamp": 2**15}]]  # the default table is too coarse
 
 # Name: the class, the workloads that it can run, and ladders of settings. Of each ladder, the
 # first setting that is accurate enough is timed.

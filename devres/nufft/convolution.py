@@ -8,6 +8,7 @@ stays in cache, so that the padded grid never exists as a whole.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +59,7 @@ class Builder:
         return plan_fft(self._library, source, out, inverse=inverse, threads=threads)
 
 
-def _load(image: Array, coil: Array | None, part: object, into: Array) -> None:
+def _load(image: Array, coil: Array | None, part: Any, into: Array) -> None:
     if coil is None:
         np.copyto(into, image[part])
     else:
@@ -66,7 +67,7 @@ def _load(image: Array, coil: Array | None, part: object, into: Array) -> None:
 
 
 def _store(
-    result: Array, coil: Array | None, part: object, out: Array, add: bool, scratch: Array
+    result: Array, coil: Array | None, part: Any, out: Array, add: bool, scratch: Array
 ) -> None:
     out = out[part]
     if coil is None:

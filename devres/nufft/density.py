@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from devres.nufft import entry
+from devres.nufft import entry, host
 from devres.nufft.settings import Settings, check_points
 
 _ITERATIONS = 20
@@ -19,6 +19,8 @@ _ITERATIONS = 20
 def density_weights(owner: entry.Owner, doubled: Settings, points: Tensor) -> Tensor:
     check_points(points, len(doubled.shape))
     dtype = torch.promote_types(points.dtype, torch.float32)
+    if points.is_cpu and not torch.compiler.is_compiling():
+        host.require_memory(6 * math.prod(doubled.shape) * dtype.itemsize, "Density compensation")
     taper = torch.ones((), dtype=dtype, device=points.device)
     for size in doubled.shape:
         lags = torch.arange(size, dtype=dtype, device=points.device) - size // 2

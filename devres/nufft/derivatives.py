@@ -84,11 +84,12 @@ class _Transform(torch.autograd.Function):
         ctx.save_for_forward(data, points, targets)
 
     @staticmethod
+    @torch_private.never_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (grad,), job, kind = grads, ctx.job, ctx.kind
+        data, points, targets = ctx.saved_tensors
+        (grad,), job, kind = grads, take_job(ctx), ctx.kind
         if grad is None:
             return (None,) * 5
-        data, points, targets = ctx.saved_tensors
         wants_data, wants_points, wants_targets = ctx.needs_input_grad[:3]
         by_data = by_points = by_targets = None
         if kind == 3:
@@ -154,8 +155,10 @@ class _Normal(torch.autograd.Function):
         ctx.save_for_forward(weights, maps)
 
     @staticmethod
+    @torch_private.never_compiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return normal(ctx.job, grads[0], *ctx.saved_tensors), None, None, None
+        weights, maps = ctx.saved_tensors
+        return normal(take_job(ctx), grads[0], weights, maps), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -168,6 +171,14 @@ class _Normal(torch.autograd.Function):
         return normal(job, x.movedim(in_dims[0], 0), weights, maps), 0
 
 
+def take_job(ctx: Any) -> Job:
+    """Let go of it with the saved tensors, so that a kept loss holds no points and no plans."""
+    job: Job = ctx.job
+    if torch_private.is_last_backward():
+        del ctx.job
+    return job
+
+
 def _reversed(job: Job) -> Job:
     return dataclasses.replace(job, settings=job.settings._replace(sign=-job.settings.sign))
 
@@ -176,7 +187,7 @@ def _primal(tensor: Any) -> Any:
     return None if tensor is None else forward_ad.unpack_dual(tensor, level=_DUAL_LEVEL).primal
 
 
-def _mode_numbers(job: Job, like: Tensor) -> Iterator[Tensor]:
+def mode_numbers(job: Job, like: Tensor) -> Iterator[Tensor]:
     """For each axis of the grid, shaped to multiply the modes."""
     shape = job.settings.shape
     for axis, size in enumerate(shape):
@@ -201,7 +212,7 @@ def _slopes(job: Job, data: Tensor, points: Any, targets: Tensor | None = None) 
 
     One transform per axis, rather than one of a stack, reuses the forward pass's plan.
     """
-    for factor in _mode_numbers(job, data) if targets is None else _rows(points, data):
+    for factor in mode_numbers(job, data) if targets is None else _rows(points, data):
         yield transform(job, 2 if targets is None else 3, data * factor, points, targets)
 
 
@@ -235,6 +246,6 @@ def _tangent_terms(
         for axis, row in enumerate(_rows(by_inputs, data)):
             moved = transform(job, kind, data * row, points, targets)
             if kind == 1:
-                yield -turn * list(_mode_numbers(job, moved))[axis] * moved
+                yield -turn * list(mode_numbers(job, moved))[axis] * moved
             else:
                 yield turn * _rows(targets, moved)[axis] * moved

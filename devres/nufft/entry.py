@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devres.nufft import derivatives, host, torch_private
+from devres.nufft import derivatives, host, learned, torch_private
 from devres.nufft.derivatives import needs_derivative
 from devres.nufft.job import Job, Pin, plain_values, route
 from devres.nufft.operators import library, ops
@@ -105,26 +105,7 @@ def normal(
         if maps.dtype != x.dtype or maps.device != x.device:
             maps = maps.to(x.device, x.dtype)
     job, history = _start(owner, trusts_versions, settings, x, points)
-
-    # The kernel has no derivative by points or weights, and is real for real weights only.
-    is_constant = history is None and points.ndim < 3
-    if weights is not None and (weights.is_complex() or needs_derivative(weights)):
-        is_constant = False
-    ndim = len(settings.shape)
-    if is_constant and (maps is None or (maps.ndim == ndim + 1 and not needs_derivative(maps))):
-        return derivatives.normal(job, x, weights, maps)
-
-    coils = x if maps is None else x.unsqueeze(-ndim - 1) * maps
-    if is_constant:
-        coils = derivatives.normal(job, coils, weights, None)
-    else:
-        samples = derivatives.transform(job, 2, coils, history)
-        if weights is not None:
-            if weights.ndim == 2:
-                weights = weights.unflatten(0, (len(weights), *(1,) * (samples.ndim - 2)))
-            samples = samples * weights.to(x.device, x.dtype)
-        coils = derivatives.transform(job, 1, samples, history)
-    return coils if maps is None else (coils * maps.conj_physical()).sum(-ndim - 1)
+    return learned.normal(job, x, history, weights, maps)
 
 
 def _start(

@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import devres
 from devres.nufft import host
+from devres.nufft.costs import Costs, estimate
 from devres.nufft.job import Pin, is_capturing, plain_values, run_transform
 from devres.nufft.recipe import Recipe, recipe_for
 from devres.nufft.settings import MAX_MODES, Settings
@@ -34,30 +34,6 @@ _MOST_MODES_WITHOUT_TALLY = 1024
 _CALLS_BEFORE_RETRY = 200
 
 
-class _Costs(NamedTuple):
-    """Rough times in nanoseconds, fitted on one CPU core. Only their ratios matter."""
-
-    saving_per_image: float
-    kernel: float
-
-
-@functools.lru_cache(maxsize=256)
-def _costs(shape: tuple[int, ...], count: int, eps: float, backend: str) -> _Costs:
-    def fft(size: float) -> float:
-        return 0.22 * size * math.log2(size + 1)
-
-    def transform(modes: int) -> float:
-        width = 2 - math.log10(eps)
-        spreading = count * (20 + (1.5, 0.7, 0.45)[ndim - 1] * width**ndim)
-        slowness = 1.5 if backend == "finufft" else 1.0
-        return 20_000 + slowness * (spreading + 2 * fft(1.35**ndim * modes))
-
-    ndim, modes, padded = len(shape), math.prod(shape), math.prod(padded_shape(shape))
-    convolution = 10_000 + 2 * (1.0, 0.75, 0.6)[ndim - 1] * fft(padded)
-    kernel = 500_000 + 40 * count + transform(padded // 2) + 2 * fft(padded)
-    return _Costs(2 * transform(modes) - convolution, kernel)
-
-
 def run_normal(
     store: Store,
     settings: Settings,
@@ -76,13 +52,13 @@ def run_normal(
     x = plain_values(x)
     maps = None if maps is None else plain_values(maps)
     recipe = recipe_for(2, settings, x.dtype, x.device, 1, count + math.prod(shape))
-    history = store.history[x.device]
+    costs, history = estimate(shape, count, recipe.eps, recipe.backend), store.history[x.device]
     if history.calls_to_do_without > 0:
         history.calls_to_do_without -= 1
-    elif _fits_and_saves(recipe, x, points, weights, images):
+    elif costs.saving_per_image > 0 and fits_budget(shape, x, points, weights, images):
         with store.tallies.use(x, shape, points, weights) as (tally, snapshot, _):
             pin.keep(snapshot)
-        if _wants_kernel(history, tally, recipe, x, count, images):
+        if _wants_kernel(history, tally, costs, x, shape, images):
             try:
                 return _by_kernel(store, settings, recipe, x, points, weights, maps, images)
             except Exception as error:
@@ -101,13 +77,12 @@ def run_normal(
     return _in_chunks(by_transforms, x, maps, shape, count + math.prod(shape))
 
 
-def _fits_and_saves(
-    recipe: Recipe, x: Tensor, points: Tensor, weights: Tensor | None, images: int
+def fits_budget(
+    shape: tuple[int, ...], x: Tensor, points: Tensor, weights: Tensor | None, images: int
 ) -> bool:
-    shape = recipe.shape
+    """Whether there is room for work on the doubled grid."""
     size = math.prod(padded_shape(shape))
-    costs = _costs(shape, points.shape[-1], recipe.eps, recipe.backend)
-    if costs.saving_per_image <= 0 or size > MAX_MODES:
+    if size > MAX_MODES:
         return False
     budget = devres.registry.budget(x.device)
     if budget is None:
@@ -119,7 +94,7 @@ def _fits_and_saves(
 
 
 def _wants_kernel(
-    history: History, tally: Tally, recipe: Recipe, x: Tensor, count: int, images: int
+    history: History, tally: Tally, costs: Costs, x: Tensor, shape: tuple[int, ...], images: int
 ) -> bool:
     """Build the kernel once doing without has cost as much as building it.
 
@@ -129,11 +104,10 @@ def _wants_kernel(
     if tally.wants_kernel or is_capturing(x):
         return tally.wants_kernel
     tally.images += images
-    costs = _costs(recipe.shape, count, recipe.eps, recipe.backend)
     previous, history.latest = history.latest, tally
     tally.wants_kernel = (
         tally.images * costs.saving_per_image >= costs.kernel
-        or math.prod(recipe.shape) <= _MOST_MODES_WITHOUT_TALLY
+        or math.prod(shape) <= _MOST_MODES_WITHOUT_TALLY
         or torch.are_deterministic_algorithms_enabled()
         # A later build would stall a device that seemed warm. So there it is done at once,
         # unless the last points were used only once.

@@ -13,7 +13,12 @@ from devres.nufft.job import Job, Pin, result_shape, run_transform
 from devres.nufft.normal import run_normal
 from devres.nufft.settings import cached_settings
 from devres.nufft.store import find_store
-from devres.nufft.torch_private import below_autograd, has_own_memory, is_intercepted
+from devres.nufft.torch_private import (
+    below_autograd,
+    has_own_memory,
+    is_intercepted,
+    never_compiled,
+)
 
 _SETTINGS = "SymInt[] shape, float? eps, int sign, bool fft_order, str? norm, str backend"
 # A replayed CUDA graph would skip the check that the points are unchanged.
@@ -35,6 +40,7 @@ library.define("snapshot(Tensor points) -> Tensor")
 ops = torch.ops.devres_nufft
 
 
+@never_compiled
 def _transform(
     data: Tensor,
     points: Tensor,
@@ -60,6 +66,7 @@ def _transform_shape(
     return data.new_empty(result_shape(kind, data, points, targets, tuple(shape)))
 
 
+@never_compiled
 def _normal(
     x: Tensor,
     points: Tensor,

@@ -1,4 +1,4 @@
-"""The resources behind one `Nufft`, or behind the functions, and how a compiled graph finds them."""
+"""The resources behind one `Nufft` or the functions, and how a compiled graph finds them."""
 
 import itertools
 import weakref

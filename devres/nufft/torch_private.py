@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -59,6 +61,24 @@ def forward_mode_enabled() -> AbstractContextManager[Any]:
 
 def below_autograd() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def is_last_backward() -> bool:
+    """Whether the running backward pass frees the graph."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_in_forward_mode() -> bool:
+    """For eager code only: a compiled graph enters forward mode without telling Python."""
+    return forward_ad._current_level >= 0
+
+
+def never_compiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, which takes seconds to import."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def edit_count(tensor: Tensor) -> int | None:

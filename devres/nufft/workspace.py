@@ -1,8 +1,6 @@
 """The FFT plans and buffers of the Toeplitz convolution on the CPU, and its threads."""
 
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +66,7 @@ class _Lane:
 class Workspace:
     def __init__(self, layout: Layout) -> None:
         host.require_memory(layout.nbytes, "The Toeplitz workspace")
+        self._layout = layout
         self._lanes = [_Lane(layout) for _ in range(layout.lanes)]
         self.nbytes = sum(lane.nbytes for lane in self._lanes)
 
@@ -80,7 +79,9 @@ class Workspace:
         fft_order: bool,
     ) -> None:
         """Overwrite `out[i]` with Σ_c conj(maps[c]) · (kernel ⊛ maps[c] · images[i])."""
-        lanes = self._lanes
+        # An interrupted call keeps its lanes, since its threads may still be writing to them.
+        lanes = self._lanes or [_Lane(self._layout) for _ in range(self._layout.lanes)]
+        self._lanes = []
         # Lanes take whole images while there are enough, and then share each image's coils.
         whole = len(images) if maps is None else len(images) - len(images) % len(lanes)
 
@@ -88,26 +89,26 @@ class Workspace:
             for position in range(index, whole, len(lanes)):
                 lanes[index].apply(kernel, images[position], maps, out[position], fft_order)
 
-        _in_parallel(take_images, min(whole, len(lanes)))
+        host.in_parallel(take_images, min(whole, len(lanes)))
         if maps is not None:
             for image, total in zip(images[whole:], out[whole:], strict=True):
-                self._share_coils(kernel, image, maps, total, fft_order)
+                self._share_coils(lanes[: len(maps)], kernel, image, maps, total, fft_order)
+        self._lanes = lanes
 
+    @staticmethod
     def _share_coils(
-        self,
+        lanes: list[_Lane],
         kernel: np.ndarray,
         image: np.ndarray,
         maps: np.ndarray,
         out: np.ndarray,
         fft_order: bool,
     ) -> None:
-        lanes = self._lanes[: len(maps)]
-
         def take_coils(index: int) -> None:
             total = lanes[index].partial_sum if index else out
             lanes[index].apply(kernel, image, maps[index :: len(lanes)], total, fft_order)
 
-        _in_parallel(take_coils, len(lanes))
+        host.in_parallel(take_coils, len(lanes))
         with np.errstate(all="ignore"):
             for lane in lanes[1:]:
                 out += lane.partial_sum
@@ -115,18 +116,6 @@ class Workspace:
     def close(self) -> None:
         with host.planning:
             self._lanes.clear()
-
-
-def _in_parallel(work: Callable[[int], None], count: int) -> None:
-    """The threads end with the call, so that a fork or the interpreter's exit finds none."""
-    if count == 1:
-        work(0)
-    elif count > 1:
-        with ThreadPoolExecutor(count - 1, "devres-normal") as pool:
-            others = [pool.submit(work, index) for index in range(1, count)]
-            work(0)
-        for other in others:
-            other.result()
 
 
 class ToeplitzWorkspaces(devres.DeviceResource):

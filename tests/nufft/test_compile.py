@@ -135,3 +135,11 @@ def test_captured_graphs_follow_their_inputs_and_can_be_trained(capture):
     captured = capture(model, random_data(2, *SHAPE))
     x = random_data(2, *SHAPE, seed=5).requires_grad_()
     assert_same_with_gradients(captured(x), model.direct(x), (x, model.op.points))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_eager_graph_s_backward_is_not_traced_from_within_a_compiled_function():
+    model, x = Model(), random_data(*SHAPE).requires_grad_()
+    loss = model(x).abs().sum()
+    torch.compile(lambda: loss.backward(), backend="eager")()
+    assert error(x.grad, torch.autograd.grad(model.direct(x).abs().sum(), x)[0]) < 1e-3

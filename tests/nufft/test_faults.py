@@ -62,7 +62,8 @@ def test_forked_children_compute_after_a_multithreaded_parent():
     for index, results in enumerate(loader):
         assert max(map(error, results, expected[index // 2])) < 2e-4
 
-    # Unlike a worker, a bare fork does not limit its own threads. This one also comes in the midst of planning.
+    # Unlike a worker, a bare fork does not limit its own threads.
+    # This one also comes in the midst of planning.
     holding, forking = threading.Event(), threading.Event()
     os.register_at_fork(before=forking.set)
 
@@ -167,7 +168,7 @@ def test_work_beyond_the_memory_is_refused_quickly():
             lambda: Nufft(points, (1000, 1000, 1000), backend=op.backend).adjoint(y),
             lambda: Nufft(points[0], 2**31 - 1, backend=op.backend).adjoint(y),
             lambda: Nufft(points[:2], (512, 512), backend=op.backend).adjoint(y.expand(5000, 50)),
-            lambda: Nufft(points, (900, 900, 900), backend=op.backend).density_weights(),
+            lambda: Nufft(points, (600, 600, 600), backend=op.backend).density_weights(),
             lambda: op(x.expand(10**7, 8, 8)),
             lambda: op.normal(x.expand(10**7, 8, 8)),
             lambda: type3(points * 8, y, points * 8),

@@ -210,7 +210,8 @@ def test_deleting_the_module_releases_every_plan_without_the_collector(backend):
     gc.disable()
     try:
         op, x = make(backend=backend), random_data(*SHAPE).requires_grad_()
-        op.normal(op.adjoint(op(x))).abs().sum().backward()
+        loss = op.normal(op.adjoint(op(x))).abs().sum()
+        loss.backward()
         assert [total(child, "plans") for child in op.plans.children()] == [1, 1, 1, 1]
         resources = [weakref.ref(child) for child in op.plans.children()]
         key = recipe.recipe_for(2, cached_settings(*op._settings()), x.dtype, x.device, 1, 1)

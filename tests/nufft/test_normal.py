@@ -8,6 +8,7 @@ import torch
 
 import devres
 from devres.nufft import Nufft, convolution, host, normal, toeplitz, workspace
+from devres.nufft.costs import Costs
 from tests.nufft.reference import direct_normal, error, random_data, random_points, total
 
 SHAPE, COUNT = (48, 40), 4000
@@ -28,7 +29,7 @@ def exact_normal(op, x, weights=None, maps=None):
 
 @pytest.fixture
 def always_by_kernel(monkeypatch):
-    monkeypatch.setattr(normal, "_costs", lambda *_: normal._Costs(1, 0))
+    monkeypatch.setattr(normal, "estimate", lambda *_: Costs(1, 0, 1, 0))
 
 
 @pytest.mark.parametrize("library", ["pyfftw", "ducc0", "torch"])
@@ -210,3 +211,22 @@ def test_density_weights_stay_positive_beside_a_dense_cluster():
     weights = Nufft(points, 16).density_weights()
     assert weights[:-2].sum().item() == pytest.approx(1 / 16, rel=0.05)
     assert weights[-2:].tolist() == pytest.approx([1 / 16] * 2, rel=0.05)
+
+
+def test_an_interrupted_call_s_threads_cannot_disturb_the_next(monkeypatch, always_by_kernel):
+    monkeypatch.setattr(host, "thread_count", lambda: 2)
+    monkeypatch.setattr(workspace, "_LEAST_PIXELS_PER_THREAD", 1)
+    op, x = Nufft(random_points(2, 200), SHAPE), random_data(2, *SHAPE)
+    apply, abandoned, reused = workspace._Lane.apply, [], []
+
+    def interrupt(lane, *args):
+        abandoned.append(lane)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(workspace._Lane, "apply", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        op.normal(x)
+    monkeypatch.setattr(workspace._Lane, "apply", lambda *a: (reused.append(a[0]), apply(*a)))
+    assert error(op.normal(x), exact_normal(op, x)) < 2e-4
+    assert abandoned[0] not in reused
+    assert total(op, "leased") == 0

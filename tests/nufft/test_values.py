@@ -68,6 +68,16 @@ def test_error_is_within_twice_eps(
     assert error(by_transforms, expected) < bound
 
 
+@pytest.mark.parametrize("shape", [(256,), (64, 64), (33, 31), (16, 16, 16), (9, 20, 12)])
+def test_the_outermost_mode_alone_is_within_twice_eps(backend, shape):
+    points, corner = random_points(len(shape), 200), torch.zeros(shape)
+    corner.view(-1)[0] = 1
+    expected = direct_forward(points, corner, shape)
+    for dtype, eps in PRECISIONS:
+        result = Nufft(points, shape, eps=eps, backend=backend)(corner.to(dtype))
+        assert error(result, expected) < 2 * (eps or DEFAULT_EPS[dtype]), (dtype, eps)
+
+
 @pytest.mark.parametrize("size", [1200, 40_000])
 @pytest.mark.parametrize("points_dtype", [torch.float32, torch.float64])
 def test_long_axes_keep_the_default_accuracy(backend, size, points_dtype):

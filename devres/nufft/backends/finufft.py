@@ -12,6 +12,9 @@ class Plan(LibraryPlan):
     install = "pip install finufft"
     two_way = True
 
+    _input: tuple[int, ...]
+    _output: tuple[int, ...]
+
     @staticmethod
     def load() -> None:
         import finufft
@@ -73,13 +76,16 @@ class Plan(LibraryPlan):
 
     @staticmethod
     def oversampling(spec: Spec) -> float:
-        # Little oversampling is fastest, but magnifies rounding errors.
-        if spec.kind != 3 and spec.eps >= (1e-4 if spec.dtype == torch.complex64 else 1e-7):
+        # Little oversampling is fastest, but magnifies rounding errors, the more with each axis.
+        single, ndim = spec.dtype == torch.complex64, len(spec.shape)
+        if spec.kind != 3 and spec.eps >= ((1e-4, 1e-4, 2e-3)[ndim - 1] if single else 1e-7):
             return 1.25
+        if spec.kind != 3 and spec.eps >= (1e-4 if single else 1e-9):
+            return 1.45
         # Twice a power of two is a stride that FFTW's quick plans handle several times slower.
         return 2.05 if spec.kind != 3 and sum(size >= 64 for size in spec.shape) > 1 else 2.0
 
 
 def _tolerance(spec: Spec) -> float:
-    """FINUFFT's is a typical error, which its actual errors exceed up to three times."""
-    return max(spec.eps / 3, 2 * torch.finfo(spec.dtype).eps)
+    """FINUFFT's is a typical error, which the outermost modes exceed up to eight times."""
+    return max(spec.eps / 5, 2 * torch.finfo(spec.dtype).eps)

@@ -1,0 +1,155 @@
+"""The normal operator where points or weights need a derivative.
+
+Differentiating its two transforms costs 2d + 1 more for every coil. But for a gradient g of the
+result, Re <g, AᴴWA x> = Σ_j w_j h(k_j), where h is the Fourier series of the cross-correlation of
+g and x, summed over coils and images. So with many of those it is cheaper to correlate by FFT,
+and then evaluate h or its slopes once: d transforms in all.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devres.nufft import derivatives, torch_private
+from devres.nufft.costs import estimate
+from devres.nufft.derivatives import needs_derivative
+from devres.nufft.job import Job
+from devres.nufft.normal import fits_budget
+from devres.nufft.operators import can_run_directly, compute_normal
+from devres.nufft.recipe import recipe_for
+from devres.nufft.toeplitz import padded_shape
+
+# Finer than this may be out of reach on the doubled grid.
+_LEAST_EPS = 1e-10
+
+
+def normal(
+    job: Job, x: Tensor, points: Tensor | None, weights: Tensor | None, maps: Tensor | None
+) -> Tensor:
+    """Any case at all. `points` is their history, as in `derivatives`."""
+    ndim = len(job.settings.shape)
+    if maps is not None and (maps.ndim > ndim + 1 or needs_derivative(maps)):
+        coils = normal(job, x.unsqueeze(-ndim - 1) * maps, points, weights, None)
+        return (coils * maps.conj_physical()).sum(-ndim - 1)
+
+    # A kernel serves one set of points, and is real for real weights only.
+    is_real = weights is None or not weights.is_complex()
+    if job.pin is not None and job.pin.source.ndim < 3 and is_real:
+        if not (needs_derivative(points) or needs_derivative(weights)):
+            return derivatives.normal(job, x, weights, maps)
+        if _is_worth_correlating(job, x, job.pin.source, weights, maps):
+            result: Tensor = _Correlated.apply(x, points, weights, maps, job)
+            return result
+
+    coils = x if maps is None else x.unsqueeze(-ndim - 1) * maps
+    samples = derivatives.transform(job, 2, coils, points)
+    if weights is not None:
+        if weights.ndim == 2:
+            weights = weights.unflatten(0, (len(weights), *(1,) * (samples.ndim - 2)))
+        samples = samples * weights.to(x.device, x.dtype.to_real() if is_real else x.dtype)
+    coils = derivatives.transform(job, 1, samples, points)
+    return coils if maps is None else (coils * maps.conj_physical()).sum(-ndim - 1)
+
+
+def _is_worth_correlating(
+    job: Job, x: Tensor, points: Tensor, weights: Tensor | None, maps: Tensor | None
+) -> bool:
+    """Only in eager reverse mode, and only on the CPU, where the costs were measured."""
+    if not (x.is_cpu and can_run_directly(x, points, weights, maps)):
+        return False
+    shape, count = job.settings.shape, points.shape[-1]
+    if torch_private.is_in_forward_mode() or not (x.numel() and count):
+        return False
+    recipe = recipe_for(2, job.settings, x.dtype, x.device, 1, 1)
+    costs = estimate(shape, count, recipe.eps, recipe.backend)
+    images = x.numel() // math.prod(shape) * (1 if maps is None else len(maps))
+    return (
+        recipe.eps >= _LEAST_EPS
+        and images * costs.gradient_saving_per_image > costs.gradient
+        and fits_budget(shape, x, points, weights, images)
+    )
+
+
+class _Correlated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        x, points, weights, maps, ctx.job = inputs
+        ctx.save_for_backward(x, points, weights, maps)
+        return compute_normal(ctx.job, x, weights, maps)
+
+    @staticmethod
+    @torch_private.never_compiled
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, points, weights, maps = ctx.saved_tensors
+        (grad,), job = grads, derivatives.take_job(ctx)
+        wants_x, wants_points, wants_weights = ctx.needs_input_grad[:3]
+        by_x = normal(job, grad, points, weights, maps) if wants_x else None
+        by_points = by_weights = None
+        series = _Series(job, _cross_spectrum(job, x, grad, maps), points)
+        if wants_points:
+            by_points = series.slopes() if weights is None else series.slopes() * weights.cpu()
+            by_points = by_points.to(points.dtype)
+        if wants_weights:
+            by_weights = series.values().to(weights.device, weights.dtype)
+        return by_x, by_points, by_weights, None, None
+
+
+def _cross_spectrum(job: Job, x: Tensor, grad: Tensor, maps: Tensor | None) -> Tensor:
+    """Σ Re(conj(FFT(S g)) · FFT(S x)) on the padded grid, one image and coil at a time."""
+    shape = job.settings.shape
+    padded = padded_shape(shape)
+
+    def spectrum(image: Tensor, coil: Tensor | None) -> Tensor:
+        image = image if coil is None else image * coil
+        image = torch.fft.fftshift(image) if job.settings.fft_order else image
+        for axis, size in enumerate(padded):
+            image = torch.fft.fft(image, size, axis)
+        return torch.view_as_real(image)
+
+    total = None
+    for ours, theirs in zip(x.reshape(-1, *shape), grad.reshape(-1, *shape), strict=True):
+        for coil in [None] if maps is None else maps:
+            pair = spectrum(ours, coil), spectrum(theirs, coil)
+            total = pair[0] * pair[1] if total is None else torch.addcmul(total, *pair)
+    assert total is not None
+    return total[..., 0] + total[..., 1]
+
+
+class _Series:
+    """h(k) = Σ_m r_m exp(-sign·i·k·m) at the points. r is Hermitian, so half of it is enough."""
+
+    def __init__(self, job: Job, spectrum: Tensor, points: Tensor | None) -> None:
+        assert job.pin is not None
+        settings, last = job.settings, job.settings.shape[-1]
+        # In double precision: the spectrum has the square of the images' dynamic range, and in
+        # single the rounding of its peak would swamp the gradients of the outer points.
+        lags = torch.fft.rfftn(spectrum.double(), norm="forward")[..., :last]
+        twice = torch.full((last,), 2 * settings.scale**2, dtype=torch.float64, device="cpu")
+        twice[0] /= 2
+        self._lags = torch.fft.ifftshift(lags * twice, -1)
+
+        eps = recipe_for(2, settings, spectrum.dtype.to_complex(), spectrum.device, 1, 1).eps
+        half = settings._replace(
+            shape=tuple(lags.shape), eps=eps, sign=-settings.sign, fft_order=True, norm=None
+        )
+        self._job, self._points = dataclasses.replace(job, settings=half), points
+        # The transform counts the last axis from -(N//2), where the lags start at 0.
+        self._offset = last // 2
+        row = torch.atleast_2d(job.pin.points().detach() if points is None else points)[-1]
+        phase = row.to("cpu", torch.float64) * (half.sign * self._offset)
+        self._shift = torch.complex(phase.cos(), phase.sin())
+
+    def _evaluate(self, lags: Tensor) -> Tensor:
+        return derivatives.transform(self._job, 2, lags, self._points) * self._shift
+
+    def values(self) -> Tensor:
+        return torch.view_as_real(self._evaluate(self._lags))[..., 0]
+
+    def slopes(self) -> Tensor:
+        numbers = list(derivatives.mode_numbers(self._job, self._lags))
+        numbers[-1] = numbers[-1] + self._offset
+        slopes = torch.stack([self._evaluate(self._lags * each) for each in numbers])
+        return torch.view_as_real(slopes)[..., 1] * -self._job.settings.sign
