@@ -1,4 +1,4 @@
-"""Every private torch name that replication relies on. Checked on torch 2.11, 2.13 and 2.14."""
+"""The private torch names that replication uses. Checked on torch 2.11, 2.13, 2.14 and 2.16."""
 
 import sys
 import weakref

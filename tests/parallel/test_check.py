@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script  # torch 2.16 no longer exports these two
+from torch.jit._trace import trace
 from torch.nn.utils import parametrizations, prune
 
 import devres
@@ -181,12 +183,12 @@ def test_nothing_is_found_in_torchs_own_layers():
     class Recurrent(nn.LSTM):
         pass
 
-    scripted = torch.jit.script(nn.Sequential(nn.Linear(2, 2)))
+    scripted = script(nn.Sequential(nn.Linear(2, 2)))
     scripted(torch.ones(2))
     layers += [
         *(nn.LSTM(2, 2), nn.GRU(2, 2), nn.RNN(2, 2), Recurrent(2, 2), scripted),
-        torch.jit.script(nn.LSTM(2, 2)),
-        torch.jit.trace(nn.Linear(2, 2), torch.ones(2)),
+        script(nn.LSTM(2, 2)),
+        trace(nn.Linear(2, 2), torch.ones(2)),
         torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2))),
         nn.ParameterDict({"a": nn.Parameter(torch.ones(1))}),
         nn.AdaptiveLogSoftmaxWithLoss(8, 8, [2]),

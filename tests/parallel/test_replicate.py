@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.jit._script import script  # torch 2.16 no longer exports these two
+from torch.jit._trace import trace
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import devres
@@ -81,17 +83,17 @@ VARIANTS = {
     "hooked weight_norm": on_first(nn.utils.weight_norm),
     "pruned": on_first(lambda layer: prune.l1_unstructured(layer, "weight", 0.5)),
     "frozen": on_first(lambda layer: layer.requires_grad_(False)),
-    "scripted": torch.jit.script,
-    "scripted child": lambda model: nn.Sequential(torch.jit.script(model), nn.Tanh()),
+    "scripted": script,
+    "scripted child": lambda model: nn.Sequential(script(model), nn.Tanh()),
     "script method": lambda model: Holder(lambda m: script_method_of(m, model)),
-    "traced": lambda model: torch.jit.trace(model, batch(model[0].weight.device)),
+    "traced": lambda model: trace(model, batch(model[0].weight.device)),
     "traced, then hooked": lambda model: with_hook(VARIANTS["traced"](model)),
     "fx": lambda model: with_hook(torch.fx.symbolic_trace(model)),
 }
 
 
 def script_method_of(holder, model):
-    holder.layer = torch.jit.script(model)
+    holder.layer = script(model)
     return holder.layer.forward
 
 
@@ -106,7 +108,7 @@ def test_special_modules_match(name, devices):
 
 
 def test_a_scripted_lstm_uses_its_replicas_weights(devices):
-    model = torch.jit.script(Recurrent().to(devices[0], torch.float64))
+    model = script(Recurrent().to(devices[0], torch.float64))
     assert_matches_model_alone(model, batch(devices[0]).view(4, 2, 3))
 
 
