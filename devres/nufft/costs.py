@@ -35,5 +35,8 @@ def estimate(shape: tuple[int, ...], count: int, eps: float, backend: str) -> Co
         saving_per_image=2 * transform(modes) - convolution,
         kernel=500_000 + 40 * count + doubled + 2 * fft(padded),
         gradient_saving_per_image=(2 * ndim + 1) * transform(modes) - 150_000 - 4 * fft(padded),
-        gradient=1_000_000 + 100 * count + 2 * ndim * doubled + 4 * fft(padded),
+        gradient=1_000_000
+        + 100 * count
+        + (ndim + 1) // 2 * 2 * transform(padded)
+        + 4 * fft(padded),
     )

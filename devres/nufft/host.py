@@ -76,12 +76,16 @@ def in_parallel(work: Callable[[int], None], count: int) -> None:
         raise errors[0]
 
 
+def has_memory(nbytes: float) -> bool:
+    return nbytes < WORTH_CHECKING or nbytes <= available_memory()
+
+
 def require_memory(nbytes: float, purpose: str) -> None:
     """Refuse work that cannot fit. Linux would grant the memory, and then kill the process."""
-    if nbytes >= WORTH_CHECKING and nbytes > (available := available_memory()):
+    if not has_memory(nbytes):
         raise MemoryError(
             f"{purpose} needs at least {nbytes / 2**30:,.1f} GiB of host memory, and "
-            f"{available / 2**30:,.1f} GiB are available. Use a smaller grid, a smaller batch or "
+            f"{available_memory() / 2**30:,.1f} GiB are available. Use a smaller grid, a smaller batch or "
             "single precision."
         )
 

@@ -3,7 +3,7 @@
 Differentiating its two transforms costs 2d + 1 more for every coil. But for a gradient g of the
 result, Re <g, AᴴWA x> = Σ_j w_j h(k_j), where h is the Fourier series of the cross-correlation of
 g and x, summed over coils and images. So with many of those it is cheaper to correlate by FFT,
-and then evaluate h or its slopes once: d transforms in all.
+and then evaluate h or its slopes once: one or two transforms in all.
 """
 
 import dataclasses
@@ -13,17 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devres.nufft import derivatives, torch_private
+from devres.nufft import derivatives, host, torch_private
 from devres.nufft.costs import estimate
 from devres.nufft.derivatives import needs_derivative
 from devres.nufft.job import Job
 from devres.nufft.normal import fits_budget
 from devres.nufft.operators import can_run_directly, compute_normal
 from devres.nufft.recipe import recipe_for
+from devres.nufft.settings import Settings
 from devres.nufft.toeplitz import padded_shape
 
-# Finer than this may be out of reach on the doubled grid.
-_LEAST_EPS = 1e-10
+# Within these, the accuracy is in reach on the doubled grid too.
+_LEAST_EPS, _LONGEST_AXIS = 1e-10, 2**17
+_BYTES_PER_PADDED_MODE = 100  # at the peak of the backward pass
 
 
 def normal(
@@ -68,8 +70,10 @@ def _is_worth_correlating(
     images = x.numel() // math.prod(shape) * (1 if maps is None else len(maps))
     return (
         recipe.eps >= _LEAST_EPS
+        and max(shape) <= _LONGEST_AXIS
         and images * costs.gradient_saving_per_image > costs.gradient
         and fits_budget(shape, x, points, weights, images)
+        and host.has_memory(_BYTES_PER_PADDED_MODE * math.prod(padded_shape(shape)))
     )
 
 
@@ -88,12 +92,13 @@ class _Correlated(torch.autograd.Function):
         wants_x, wants_points, wants_weights = ctx.needs_input_grad[:3]
         by_x = normal(job, grad, points, weights, maps) if wants_x else None
         by_points = by_weights = None
-        series = _Series(job, _cross_spectrum(job, x, grad, maps), points)
-        if wants_points:
-            by_points = series.slopes() if weights is None else series.slopes() * weights.cpu()
-            by_points = by_points.to(points.dtype)
+        spectrum = _cross_spectrum(job, x, grad, maps)
+        rows = _evaluate(job, spectrum, points, wants_points, wants_weights)
         if wants_weights:
-            by_weights = series.values().to(weights.device, weights.dtype)
+            by_weights = rows.pop().to(weights.device, weights.dtype)
+        if wants_points:
+            by_points = torch.stack(rows) if weights is None else torch.stack(rows) * weights.cpu()
+            by_points = by_points.to(points.dtype)
         return by_x, by_points, by_weights, None, None
 
 
@@ -118,38 +123,27 @@ def _cross_spectrum(job: Job, x: Tensor, grad: Tensor, maps: Tensor | None) -> T
     return total[..., 0] + total[..., 1]
 
 
-class _Series:
-    """h(k) = Σ_m r_m exp(-sign·i·k·m) at the points. r is Hermitian, so half of it is enough."""
+def _evaluate(
+    job: Job, spectrum: Tensor, points: Tensor | None, slopes: bool, values: bool
+) -> list[Tensor]:
+    """At the points, the slopes along each axis and then the values of h, as asked.
 
-    def __init__(self, job: Job, spectrum: Tensor, points: Tensor | None) -> None:
-        assert job.pin is not None
-        settings, last = job.settings, job.settings.shape[-1]
-        # In double precision: the spectrum has the square of the images' dynamic range, and in
-        # single the rounding of its peak would swamp the gradients of the outer points.
-        lags = torch.fft.rfftn(spectrum.double(), norm="forward")[..., :last]
-        twice = torch.full((last,), 2 * settings.scale**2, dtype=torch.float64, device="cpu")
-        twice[0] /= 2
-        self._lags = torch.fft.ifftshift(lags * twice, -1)
+    h(k) = Σ_m r_m exp(-sign·i·k·m) has the square of the images' dynamic range. Its peak would
+    swamp the outer points' gradients in single precision, and also if only half of the
+    Hermitian r were transformed, since that cut spreads the peak along an axis.
+    """
+    settings = job.settings
+    eps = recipe_for(2, settings, spectrum.dtype.to_complex(), spectrum.device, 1, 1).eps
+    doubled = Settings(tuple(spectrum.shape), eps, -settings.sign, True, None, settings.backend)
+    job = dataclasses.replace(job, settings=doubled)
+    lags = torch.fft.fftn(spectrum.double(), norm="forward")
+    factors = [m * (doubled.sign * 1j) for m in derivatives.mode_numbers(job, lags) if slopes]
+    factors += [lags.new_ones(())] if values else []
 
-        eps = recipe_for(2, settings, spectrum.dtype.to_complex(), spectrum.device, 1, 1).eps
-        half = settings._replace(
-            shape=tuple(lags.shape), eps=eps, sign=-settings.sign, fft_order=True, norm=None
-        )
-        self._job, self._points = dataclasses.replace(job, settings=half), points
-        # The transform counts the last axis from -(N//2), where the lags start at 0.
-        self._offset = last // 2
-        row = torch.atleast_2d(job.pin.points().detach() if points is None else points)[-1]
-        phase = row.to("cpu", torch.float64) * (half.sign * self._offset)
-        self._shift = torch.complex(phase.cos(), phase.sin())
-
-    def _evaluate(self, lags: Tensor) -> Tensor:
-        return derivatives.transform(self._job, 2, lags, self._points) * self._shift
-
-    def values(self) -> Tensor:
-        return torch.view_as_real(self._evaluate(self._lags))[..., 0]
-
-    def slopes(self) -> Tensor:
-        numbers = list(derivatives.mode_numbers(self._job, self._lags))
-        numbers[-1] = numbers[-1] + self._offset
-        slopes = torch.stack([self._evaluate(self._lags * each) for each in numbers])
-        return torch.view_as_real(slopes)[..., 1] * -self._job.settings.sign
+    rows: list[Tensor] = []
+    for first in range(0, len(factors), 2):  # all are real, so one transform carries two
+        pair = factors[first : first + 2]
+        factor = pair[0] if len(pair) == 1 else pair[0] + 1j * pair[1]
+        both = derivatives.transform(job, 2, lags * factor, points) * settings.scale**2
+        rows += torch.view_as_real(both).unbind(-1)[: len(pair)]
+    return rows

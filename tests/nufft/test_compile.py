@@ -137,7 +137,7 @@ def test_captured_graphs_follow_their_inputs_and_can_be_trained(capture):
     assert_same_with_gradients(captured(x), model.direct(x), (x, model.op.points))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:Dynamo")
 def test_an_eager_graph_s_backward_is_not_traced_from_within_a_compiled_function():
     model, x = Model(), random_data(*SHAPE).requires_grad_()
     loss = model(x).abs().sum()

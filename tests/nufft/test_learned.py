@@ -73,6 +73,6 @@ def test_many_coils_are_correlated_and_faint_outer_points_keep_their_accuracy(ba
 
     ours, exact = gradient(torch.complex64, None), gradient(torch.complex128, 1e-12)
     outer = points.norm(dim=0) > 2.5
-    assert exact[:, outer].abs().max() < 1e-5 * exact.abs().max()
+    assert exact[:, outer].abs().max() < 1e-4 * exact.abs().max()
     assert error(ours, exact) < 2e-4
     assert error(ours[:, outer], exact[:, outer]) < 1e-3

@@ -78,7 +78,7 @@ class Plan(LibraryPlan):
     def oversampling(spec: Spec) -> float:
         # Little oversampling is fastest, but magnifies rounding errors, the more with each axis.
         single, ndim = spec.dtype == torch.complex64, len(spec.shape)
-        if spec.kind != 3 and spec.eps >= ((1e-4, 1e-4, 2e-3)[ndim - 1] if single else 1e-7):
+        if spec.kind != 3 and spec.eps >= ((1e-4, 1e-4, 2e-3)[ndim - 1] if single else 1e-5):
             return 1.25
         if spec.kind != 3 and spec.eps >= (1e-4 if single else 1e-9):
             return 1.45
@@ -87,5 +87,5 @@ class Plan(LibraryPlan):
 
 
 def _tolerance(spec: Spec) -> float:
-    """FINUFFT's is a typical error, which the outermost modes exceed up to eight times."""
-    return max(spec.eps / 5, 2 * torch.finfo(spec.dtype).eps)
+    """FINUFFT's is a typical error, which the outermost modes exceed up to ten times."""
+    return max(spec.eps / 6, 2 * torch.finfo(spec.dtype).eps)
