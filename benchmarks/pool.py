@@ -36,7 +36,7 @@ FRAMES = 16
 
 
 def report(what, detail, figure, target, holds):
-    print(f"{what:<46}{detail:<36}{figure:8.2f}   target {target:<8} {'ok' if holds else 'MISSED'}")
+    print(f"{what:<48}{detail:<36}{figure:8.2f}   target {target:<8} {'ok' if holds else 'MISSED'}")
 
 
 def seconds(call):

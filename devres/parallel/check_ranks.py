@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from devres.core.factory import FactoryResource
 from devres.parallel import pool_links
 from devres.parallel.findings import Finding
 from devres.parallel.inventory import Inventory, join
@@ -120,10 +119,9 @@ def _plain_state(resource: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _plain(module: nn.Module) -> dict[str, Any]:
-    state = module.__getstate__() if type(module) is FactoryResource else vars(module)
     return {
         name: value
-        for name, value in state.items()
+        for name, value in vars(module).items()
         if name not in _NOT_STATE and not name.startswith("_devres")
     }
 
