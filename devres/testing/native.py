@@ -103,7 +103,9 @@ def _compile(sources: Path, target: Path) -> None:
     partial = target.with_suffix(f".{platform.node()}-{os.getpid()}.partial")
     command = [*_compiler(), *_flags(), str(sources / "backend.cpp"), "-o", str(partial)]
     # No run path is needed: torch's libraries are loaded before this one.
-    command += ["-isystem", str(_TORCH / "include"), f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+    # conda's torch keeps its headers and libraries in the environment, not in the package.
+    root = _TORCH if (_TORCH / "include" / "ATen").is_dir() else Path(sys.prefix)
+    command += ["-isystem", str(root / "include"), f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
     _say(f"compiling the simulated device for torch {torch.__version__} (once; under a minute)")
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
