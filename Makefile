@@ -34,7 +34,7 @@ test-cuda: .venv/demo.stamp $(EXTENSION)
 	tests/cuda_double/run -m pytest tests/cuda $(ARGS)
 
 test-gpu:
-	PYTHON=$(PYTHON) tests/cuda/run-on-gpu
+	tests/cuda/run-on-gpu
 
 test-sanitizers: setup
 	tests/release/sanitizers
