@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from devres.parallel.cycles import ReplicaCycles
-from devres.parallel.pool_transfer import Courier, Parcel, has_streams
+from devres.parallel.pool_transfer import Courier, Parcel, has_streams, wait_for
 from devres.parallel.replicate import detached_replicas
 from devres.parallel.workers import Worker
 
@@ -123,8 +123,7 @@ class Run:
         if wait and self._crew.can_wait():
             for busy, events in zip(self._busy, self._latest, strict=True):
                 with busy, contextlib.suppress(RuntimeError):  # Nobody wants these results.
-                    for event in events:
-                        event.synchronize()
+                    wait_for(events)
         self.replicas = []
         while self._failed:  # An error that was never raised holds its task and a replica.
             self._failed.pop().error = None
@@ -217,8 +216,7 @@ class _Lane:
         """
         while len(self._launched) > 1:
             with contextlib.suppress(RuntimeError):  # The reader of that result gets it too.
-                for event in self._launched.popleft():
-                    event.synchronize()
+                wait_for(self._launched.popleft())
 
     def _prefetch(self) -> None:
         """Start the next upload now, since a forward that reads a result back blocks this thread.

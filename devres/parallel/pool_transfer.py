@@ -30,6 +30,13 @@ def has_streams(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps", "meta")
 
 
+def wait_for(events: Sequence[torch.Event]) -> None:
+    # Asking keeps the GIL. Handing it to another worker costs more than a small batch does.
+    for event in events:
+        if not event.query():
+            event.synchronize()
+
+
 def _current_stream(device: torch.device) -> torch.Stream:
     # CUDA's own classes, for their events: dropping a generic one opens a context on the thread's
     # current GPU, so every rank would take memory on GPU 0. The two kinds must not be mixed.
@@ -53,7 +60,7 @@ class Parcel:
         """Snapshot `value` on the current streams; with `pin`, host tensors in pinned memory."""
         found: dict[int, tuple[int, torch.Tensor]] = {}
         rebuild = _flatten(value, found)
-        tensors = [_snapshot(tensor.detach(), pin) for _, tensor in found.values()]
+        tensors = [_snapshot(tensor, pin) for _, tensor in found.values()]
         sources = {tensor.device for tensor in tensors}
         events = [_current_stream(d).record_event() for d in sources if has_streams(d)]
         return cls(rebuild, tensors, events)
@@ -63,21 +70,15 @@ class Parcel:
         if not self.events:
             return self.rebuild(self.tensors)
         if not has_streams(device):
-            self.synchronize()
+            wait_for(self.events)
             # Asynchronous downloads land in pinned memory, which is too scarce to hand out.
-            return self.rebuild(
-                [t.clone() if _is_plain(t) and t.is_pinned() else t for t in self.tensors]
-            )
+            return self.rebuild([t.clone() if _is_plain(t) else t for t in self.tensors])
         stream = _current_stream(device)
         for event in self.events:
             stream.wait_event(event)
         for tensor in filter(_is_plain, self.tensors):
             tensor.record_stream(stream)
         return self.rebuild(self.tensors)
-
-    def synchronize(self) -> None:
-        for event in self.events:
-            event.synchronize()
 
 
 class Courier:
@@ -124,6 +125,8 @@ def _copy(
 
 
 def _snapshot(tensor: torch.Tensor, pin: bool) -> torch.Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if pin and tensor.is_cpu and _is_plain(tensor):
         return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.clone()
