@@ -10,6 +10,7 @@ they have none.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -169,6 +170,11 @@ class _Normal(torch.autograd.Function):
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
         x, weights, maps, job = inputs
         return normal(job, x.movedim(in_dims[0], 0), weights, maps), 0
+
+
+# `apply` asks for the signature on every call, and working it out is slow.
+for _forward in _Transform.forward, _Normal.forward:
+    vars(_forward)["__signature__"] = inspect.signature(_forward)
 
 
 def take_job(ctx: Any) -> Job:

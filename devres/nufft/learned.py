@@ -35,7 +35,7 @@ def normal(
     ndim = len(job.settings.shape)
     if maps is not None and (maps.ndim > ndim + 1 or needs_derivative(maps)):
         coils = normal(job, x.unsqueeze(-ndim - 1) * maps, points, weights, None)
-        return (coils * maps.conj_physical()).sum(-ndim - 1)
+        return _combine(coils, maps, ndim)
 
     # A kernel serves one set of points, and is real for real weights only.
     is_real = weights is None or not weights.is_complex()
@@ -53,7 +53,13 @@ def normal(
             weights = weights.unflatten(0, (len(weights), *(1,) * (samples.ndim - 2)))
         samples = samples * weights.to(x.device, x.dtype.to_real() if is_real else x.dtype)
     coils = derivatives.transform(job, 1, samples, points)
-    return coils if maps is None else (coils * maps.conj_physical()).sum(-ndim - 1)
+    return coils if maps is None else _combine(coils, maps, ndim)
+
+
+def _combine(coils: Tensor, maps: Tensor, ndim: int) -> Tensor:
+    # torch.vmap has no rule for the physical conjugate, and the old vmap trips over the lazy one.
+    conjugate = maps.conj() if torch_private.are_transforms_active() else maps.conj_physical()
+    return (coils * conjugate).sum(-ndim - 1)
 
 
 def _is_worth_correlating(

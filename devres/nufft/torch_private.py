@@ -1,4 +1,4 @@
-"""Every private torch name that devres.nufft uses. Checked on torch 2.11 and 2.13."""
+"""Every private torch name that devres.nufft uses. Checked on torch 2.11, 2.13 and 2.16."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -76,9 +76,7 @@ class Transform:
         if nbytes >= host.WORTH_CHECKING:
             self._require_memory(nbytes)
         if self._is_direct:
-            out = data.new_empty(shape)
-            self._execute(self._plans[0], kind, data, out)
-            return out
+            return self._plans[0].compute(data, shape, kind != self._recipe.kind)
 
         work = data.to("cpu" if self._on_host else data.device, self._work_dtype)
         out = work.new_empty(shape)

@@ -70,6 +70,12 @@ class LibraryPlan(ABC):
         """As `execute`, with the conjugate transpose."""
         raise TypeError(f"{type(self).__name__} runs in one direction only")
 
+    def compute(self, data: Tensor, shape: tuple[int, ...], adjoint: bool) -> Tensor:
+        """Either of the two, into a new tensor. A backend may know a shorter way."""
+        out = data.new_empty(shape)
+        (self.execute_adjoint if adjoint else self.execute)(data, out)
+        return out
+
     def set_points(self, points: Tensor, targets: Tensor | None = None) -> bool:
         """Switch to other points of the same shape. False means that a new plan is as cheap."""
         return False

@@ -44,8 +44,21 @@ class Plan(LibraryPlan):
                 nthreads=spec.threads,
             )
 
-    def execute(self, data: Tensor, out: Tensor, *, adjoint: bool = False) -> None:
-        given, wanted, minus = data.numpy(), out.numpy(), self._minus != adjoint
+    def execute(self, data: Tensor, out: Tensor) -> None:
+        self._run(data.numpy(), out.numpy(), False)
+
+    def execute_adjoint(self, data: Tensor, out: Tensor) -> None:
+        self._run(data.numpy(), out.numpy(), True)
+
+    def compute(self, data: Tensor, shape: tuple[int, ...], adjoint: bool) -> Tensor:
+        # Two trips through torch's dispatcher fewer, which small transforms notice.
+        given = data.numpy()
+        wanted = np.empty(shape, given.dtype)
+        self._run(given, wanted, adjoint)
+        return torch.from_numpy(wanted)
+
+    def _run(self, given: np.ndarray, wanted: np.ndarray, adjoint: bool) -> None:
+        minus = self._minus != adjoint
         if self._kind == 3:
             given, wanted = given.reshape(self._values), wanted.reshape(self._modes)
             self._plan.exec(forward=minus, points_in=given, points_out=wanted)
@@ -57,9 +70,6 @@ class Plan(LibraryPlan):
             if wanted.ndim > 2:
                 given, wanted = given.reshape(self._modes), wanted.reshape(self._values)
             self._plan.u2nu(forward=minus, grid=given, out=wanted)
-
-    def execute_adjoint(self, data: Tensor, out: Tensor) -> None:
-        self.execute(data, out, adjoint=True)
 
     @staticmethod
     def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:
