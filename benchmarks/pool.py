@@ -7,6 +7,8 @@ ranks, wraps the model in DDP and sends one result back.
 Overhead: wall time on simulated devices, so it is host time and says nothing about a GPU's speed.
 Both rivals get the same batches on the host, run without gradients, and deliver to the host.
 Rivals take turns, and each figure is the fastest of several rounds, with their results compared.
+The sweep over devices runs one tiny layer, so its threads do little but pass the GIL between cores.
+That cost levels off at a few threads; 16 devices against 4 shows whether anything else grows.
 
 CPU workers: wall time of conjugate-gradient reconstructions with warm plans and one thread each.
 It needs two idle cores. The two independent processes do half of the frames each, started together.
@@ -137,6 +139,8 @@ def time_against_device_count(devices):
     detail = " ".join(f"{each * 1e6:.0f}" for each in times) + " us"
     ratio = max(times) / times[0]
     report("A batch on 1, 2, 4, 8, 16 devices: worst / one", detail, ratio, "<= 1.3", ratio <= 1.3)
+    ratio = times[-1] / times[2]
+    report("  16 devices / 4", "", ratio, "<= 1.3", ratio <= 1.3)
 
 
 class Reconstruction(nn.Module):
