@@ -85,8 +85,8 @@ def require_memory(nbytes: float, purpose: str) -> None:
     if not has_memory(nbytes):
         raise MemoryError(
             f"{purpose} needs at least {nbytes / 2**30:,.1f} GiB of host memory, and "
-            f"{available_memory() / 2**30:,.1f} GiB are available. Use a smaller grid, a smaller batch or "
-            "single precision."
+            f"{available_memory() / 2**30:,.1f} GiB are available. Use a smaller grid, a smaller "
+            "batch or single precision."
         )
 
 

@@ -14,7 +14,7 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_storage = torch._C._has_storage
 
-is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
 are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_wrapped_by_transform: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 # The vmap behind `is_grads_batched=True` and `vectorize=True`, older than torch.vmap.

@@ -125,14 +125,15 @@ def test_density_weights_compile():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "capture",
-    [lambda m, x: torch.export.export(m, (x,)).module(), torch.jit.trace],
-    ids=["export", "jit"],
-)
-def test_captured_graphs_follow_their_inputs_and_can_be_trained(capture):
-    model = Model(learned=True)
-    captured = capture(model, random_data(2, *SHAPE))
+@pytest.mark.parametrize("tool", ["export", "jit"])
+def test_captured_graphs_follow_their_inputs_and_can_be_trained(tool):
+    model, example = Model(learned=True), random_data(2, *SHAPE)
+    if tool == "export":
+        captured = torch.export.export(model, (example,)).module()
+    elif hasattr(torch.jit, "trace"):
+        captured = torch.jit.trace(model, example)
+    else:
+        pytest.skip("this torch has no torch.jit.trace")
     x = random_data(2, *SHAPE, seed=5).requires_grad_()
     assert_same_with_gradients(captured(x), model.direct(x), (x, model.op.points))
 
