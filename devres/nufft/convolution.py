@@ -2,7 +2,7 @@
 
 Three things make it fast. No FFT is spent on a row that is all padding or will be cut. FFTs go
 from one buffer to another and write along rows, so that padding stays zero and plans that cost
-nothing to make run within a twentieth of measured ones. And each step works on a block that
+nothing to make run nearly as fast as measured ones. And each step works on a block that
 stays in cache, so that the padded grid never exists as a whole.
 """
 
@@ -26,17 +26,23 @@ _LEAST_SIZE_PER_THREAD = 2**14
 class Builder:
     """Makes the buffers and FFTs for one thread's convolutions, and counts the bytes."""
 
-    def __init__(self, dtype: torch.dtype, library: str, lanes: int, threads: int) -> None:
+    def __init__(
+        self, dtype: torch.dtype, library: str, lanes: int, threads: int, measure: bool
+    ) -> None:
         self._dtype = np.dtype(np.complex64 if dtype == torch.complex64 else np.complex128)
-        self._library, self._threads = library, threads
+        self._library, self._threads, self._measure = library, threads, measure
+        self._buffers: list[Array] = []
         # Each step takes the GIL once, so many lanes need longer steps to keep out of its queue.
         self._block_nbytes = _BLOCK_NBYTES * threads * max(1, lanes // 2)
         self.nbytes = 0
 
     def convolution(self, shape: tuple[int, ...]) -> Convolution:
-        if len(shape) == 1:
-            return _Line(self, shape)
-        return _Plane(self, shape) if len(shape) == 2 else _Volume(self, shape)
+        kinds: list[Callable[..., Convolution]] = [_Line, _Plane, _Volume]
+        convolution = kinds[len(shape) - 1](self, shape)
+        if self._measure:  # FFTW's trials have written over the padding
+            for buffer in self._buffers:
+                buffer.fill(0)
+        return convolution
 
     def blocks(self, count: int, length: int) -> list[slice]:
         """Divide `count` rows of that length into blocks that fit the cache."""
@@ -49,6 +55,7 @@ class Builder:
         """For a buffer that is read down its columns."""
         buffer = zero_rows(count, length, self._dtype)
         self.nbytes += count * buffer.strides[0]
+        self._buffers.append(buffer)
         return buffer
 
     def array(self, shape: tuple[int, ...]) -> Array:
@@ -56,7 +63,9 @@ class Builder:
 
     def fft(self, source: Array, out: Array, *, inverse: bool = False) -> Step:
         threads = max(1, min(self._threads, source.size // _LEAST_SIZE_PER_THREAD))
-        return plan_fft(self._library, source, out, inverse=inverse, threads=threads)
+        return plan_fft(
+            self._library, source, out, inverse=inverse, threads=threads, measure=self._measure
+        )
 
 
 def _load(image: Array, coil: Array | None, part: Any, into: Array) -> None:

@@ -25,15 +25,16 @@ def fastest_library() -> str:
 
 
 def plan_fft(
-    library: str, source: np.ndarray, out: np.ndarray, *, inverse: bool, threads: int
+    library: str, source: np.ndarray, out: np.ndarray, *, inverse: bool, threads: int, measure: bool
 ) -> Step:
-    """An unnormalised FFT of each row, which leaves `source` as it was."""
+    """An unnormalised FFT of each row, which leaves `source` as it was. Measuring does not."""
     if library == "pyfftw":
         import pyfftw
 
         direction = "FFTW_BACKWARD" if inverse else "FFTW_FORWARD"
+        effort = "FFTW_MEASURE" if measure else "FFTW_ESTIMATE"
         with host.planning:
-            plan = pyfftw.FFTW(source, out, (1,), direction, ("FFTW_ESTIMATE",), threads)
+            plan = pyfftw.FFTW(source, out, (1,), direction, (effort,), threads)
         step: Step = plan.execute
         return step
     if library == "ducc0":

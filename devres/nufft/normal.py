@@ -11,7 +11,7 @@ import devres
 from devres.nufft import host
 from devres.nufft.costs import Costs, estimate
 from devres.nufft.job import Pin, is_capturing, plain_values, run_transform
-from devres.nufft.recipe import Recipe, recipe_for
+from devres.nufft.recipe import recipe_for
 from devres.nufft.settings import MAX_MODES, Settings
 from devres.nufft.store import Store
 from devres.nufft.toeplitz import (
@@ -56,11 +56,15 @@ def run_normal(
     if history.calls_to_do_without > 0:
         history.calls_to_do_without -= 1
     elif costs.saving_per_image > 0 and fits_budget(shape, x, points, weights, images):
-        with store.tallies.use(x, shape, points, weights) as (tally, snapshot, _):
+        with store.tallies.use(x, shape, points, weights) as (tally, snapshot, leases, _):
             pin.keep(snapshot)
         if _wants_kernel(history, tally, costs, x, shape, images):
             try:
-                return _by_kernel(store, settings, recipe, x, points, weights, maps, images)
+                key = recipe, settings.scale**2
+                if key not in leases:
+                    leases[key] = store.kernels.use(x, *key, points, weights)
+                with leases[key] as (kernel, _):
+                    return _by_kernel(store, settings, kernel, x, maps, images)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -117,30 +121,22 @@ def _wants_kernel(
 
 
 def _by_kernel(
-    store: Store,
-    settings: Settings,
-    recipe: Recipe,
-    x: Tensor,
-    points: Tensor,
-    weights: Tensor | None,
-    maps: Tensor | None,
-    images: int,
+    store: Store, settings: Settings, kernel: Tensor, x: Tensor, maps: Tensor | None, images: int
 ) -> Tensor:
     shape, fft_order = settings.shape, settings.fft_order
-    with store.kernels.use(x, recipe, settings.scale**2, points, weights) as (kernel, _):
-        if not x.is_cpu:
-            convolve = functools.partial(convolve_with_torch, kernel, fft_order=fft_order)
-            return _in_chunks(convolve, x, maps, shape, kernel.numel())
-        host.require_memory(x.nbytes, "The result of `normal`")
-        out = x.new_empty(x.shape)
-        with store.workspaces.use(x, layout_for(shape, x.dtype, images)) as workspace:
-            workspace.apply(
-                kernel.numpy(),
-                x.numpy().reshape(-1, *shape),
-                None if maps is None else maps.numpy(),
-                out.numpy().reshape(-1, *shape),
-                fft_order,
-            )
+    if not x.is_cpu:
+        convolve = functools.partial(convolve_with_torch, kernel, fft_order=fft_order)
+        return _in_chunks(convolve, x, maps, shape, kernel.numel())
+    host.require_memory(x.nbytes, "The result of `normal`")
+    out = x.new_empty(x.shape)
+    with store.workspaces.use(x, layout_for(shape, x.dtype, images)) as workspace:
+        workspace.apply(
+            kernel.numpy(),
+            x.numpy().reshape(-1, *shape),
+            None if maps is None else maps.numpy(),
+            out.numpy().reshape(-1, *shape),
+            fft_order,
+        )
     return out
 
 

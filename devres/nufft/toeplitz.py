@@ -7,7 +7,7 @@ t[-m] is the conjugate of t[m], the factor is real.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -124,6 +124,7 @@ class History:
 class Tallied(NamedTuple):
     tally: Tally
     points: Tensor
+    kernel_leases: dict[object, Any]  # kept, so that the sources are compared once a call
     nbytes: int
 
 
@@ -135,7 +136,7 @@ class NormalTallies(devres.DeviceResource):
     def build(
         self, device: torch.device, shape: tuple[int, ...], points: Tensor, weights: Tensor | None
     ) -> Tallied:
-        return Tallied(Tally(), points, source_nbytes(points, weights))
+        return Tallied(Tally(), points, {}, source_nbytes(points, weights))
 
     def plan_nbytes(self, plan: Tallied) -> int:
         return plan.nbytes

@@ -12,6 +12,10 @@ from devres.nufft.convolution import Builder
 from devres.nufft.ffts import fastest_library
 
 _LEAST_PIXELS_PER_THREAD = 2**14
+# Letting FFTW try out its algorithms gains up to a fifth. It waits until the work done has taken
+# about as long as the trials will, and is left out where they would be pointless or endless.
+_PIXELS_BEFORE_MEASURING = 10**7
+_LEAST_PIXELS_TO_MEASURE, _LONGEST_AXIS_TO_MEASURE = 2**12, 2**12
 
 
 class Layout(NamedTuple):
@@ -38,8 +42,8 @@ def layout_for(shape: tuple[int, ...], dtype: torch.dtype, images: int) -> Layou
 
 
 class _Lane:
-    def __init__(self, layout: Layout) -> None:
-        make = Builder(layout.dtype, layout.library, layout.lanes, layout.threads)
+    def __init__(self, layout: Layout, measure: bool = False) -> None:
+        make = Builder(layout.dtype, layout.library, layout.lanes, layout.threads, measure)
         self._convolve = make.convolution(layout.shape)
         self.partial_sum = make.array(layout.shape if layout.lanes > 1 else (0,))
         self.nbytes = make.nbytes
@@ -67,6 +71,8 @@ class Workspace:
     def __init__(self, layout: Layout) -> None:
         host.require_memory(layout.nbytes, "The Toeplitz workspace")
         self._layout = layout
+        self._pixels_done = 0
+        self.is_measured = False
         self._lanes = [_Lane(layout) for _ in range(layout.lanes)]
         self.nbytes = sum(lane.nbytes for lane in self._lanes)
 
@@ -79,9 +85,7 @@ class Workspace:
         fft_order: bool,
     ) -> None:
         """Overwrite `out[i]` with Σ_c conj(maps[c]) · (kernel ⊛ maps[c] · images[i])."""
-        # An interrupted call keeps its lanes, since its threads may still be writing to them.
-        lanes = self._lanes or [_Lane(self._layout) for _ in range(self._layout.lanes)]
-        self._lanes = []
+        lanes = self._take_lanes()
         # Lanes take whole images while there are enough, and then share each image's coils.
         whole = len(images) if maps is None else len(images) - len(images) % len(lanes)
 
@@ -94,6 +98,23 @@ class Workspace:
             for image, total in zip(images[whole:], out[whole:], strict=True):
                 self._share_coils(lanes[: len(maps)], kernel, image, maps, total, fft_order)
         self._lanes = lanes
+        self._pixels_done += images.size * (1 if maps is None else len(maps))
+
+    def _take_lanes(self) -> list[_Lane]:
+        """An interrupted call never gives them back, since its threads may still be using them."""
+        layout = self._layout
+        if (
+            not self.is_measured
+            and self._pixels_done >= _PIXELS_BEFORE_MEASURING
+            and layout.library == "pyfftw"
+            and math.prod(layout.shape) >= _LEAST_PIXELS_TO_MEASURE
+            and max(layout.shape) <= _LONGEST_AXIS_TO_MEASURE
+            and not torch.are_deterministic_algorithms_enabled()
+        ):
+            self.is_measured = True
+            self.close()
+        lanes, self._lanes = self._lanes, []
+        return lanes or [_Lane(layout, self.is_measured) for _ in range(layout.lanes)]
 
     @staticmethod
     def _share_coils(

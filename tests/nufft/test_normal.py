@@ -230,3 +230,17 @@ def test_an_interrupted_call_s_threads_cannot_disturb_the_next(monkeypatch, alwa
     assert error(op.normal(x), exact_normal(op, x)) < 2e-4
     assert abandoned[0] not in reused
     assert total(op, "leased") == 0
+
+
+@pytest.mark.parametrize("shape", [(20,), (12, 10), (4, 6, 5)])
+def test_fftw_measures_only_after_enough_work_and_keeps_the_padding(
+    shape, monkeypatch, always_by_kernel
+):
+    pytest.importorskip("pyfftw")
+    monkeypatch.setattr(workspace, "_LEAST_PIXELS_TO_MEASURE", 0)
+    monkeypatch.setattr(workspace, "_PIXELS_BEFORE_MEASURING", 2 * math.prod(shape))
+    op, x = Nufft(random_points(len(shape), 100), shape), random_data(*shape)
+    for expected in False, False, True, True:
+        assert error(op.normal(x), exact_normal(op, x)) < 2e-4
+        with op.plans.workspaces.use(x, workspace.layout_for(shape, x.dtype, 1)) as plan:
+            assert plan.is_measured == expected
