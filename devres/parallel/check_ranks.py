@@ -63,6 +63,16 @@ def describe_resources(module: nn.Module) -> Attributes:
     }
 
 
+def describe_other_state(module: nn.Module) -> dict[str, bytes]:
+    """Digests of what is saved but is no parameter or buffer: extra state, packed weights."""
+    owned = Inventory(module).owned
+    digests, state = _Digests(owned), module.state_dict(keep_vars=True)
+    registered = dict(module.named_parameters()).keys() | dict(module.named_buffers()).keys()
+    return {
+        k: digests.of(v) for k, v in state.items() if id(v) not in owned and k not in registered
+    }
+
+
 def compare(by_rank: Mapping[int, Attributes]) -> list[Finding]:
     findings = []
     for path in dict.fromkeys(path for resources in by_rank.values() for path in resources):

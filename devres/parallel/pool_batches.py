@@ -61,7 +61,9 @@ def in_order(submissions: Iterator[Pending], window: int) -> Generator[Any, None
 
 
 def require_batches(batches: Any) -> None:
-    if not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
+    if isinstance(batches, dict) or not (
+        hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+    ):
         raise TypeError(
             f"Pool.map takes an iterable of batches, such as a list, a generator, a Dataset or a "
             f"DataLoader, not {type(batches).__name__}. For a single batch, write map([batch])."
@@ -149,7 +151,7 @@ def refuse_divided(batches: Any) -> None:
 
 
 def read_share(
-    batches: Any, indices: Iterable[int], keys: list[Any] | None
+    batches: Any, indices: Iterable[int], keys: list[Any] | None, rank: int = 0
 ) -> Generator[Any, None, None]:
     """The batches of a divisible input at `indices`, which ascend; `keys` is from `draw_keys`."""
     if not isinstance(batches, DataLoader):
@@ -160,6 +162,8 @@ def read_share(
     order: dict[str, Any] = {"batch_sampler": share}
     if batches.batch_sampler is None:
         order = {"sampler": share, "batch_size": None}
+    # Ranks that are seeded alike must not give their loaders' workers the same seeds.
+    seed = int(torch.randint(2**62, (), generator=batches.generator, device="cpu")) + rank
     yield from DataLoader(
         batches.dataset,
         num_workers=batches.num_workers,
@@ -167,7 +171,7 @@ def read_share(
         timeout=batches.timeout,
         worker_init_fn=batches.worker_init_fn,
         multiprocessing_context=batches.multiprocessing_context,
-        generator=batches.generator,
+        generator=torch.Generator().manual_seed(seed),
         prefetch_factor=batches.prefetch_factor,
         **order,
     )

@@ -109,7 +109,8 @@ class Run:
 
     def submit(self, index: int, batch: Any) -> Task:
         try:
-            parcel = Parcel.pack(batch, pin=self._pin)
+            with torch.inference_mode(self._inference):
+                parcel = Parcel.pack(batch, pin=self._pin)
         except Exception as error:
             error.add_note(f"Raised while copying batch {index}{self.place}.")
             raise
@@ -285,9 +286,11 @@ class Crew:
             return
         self._tokens.put(None)
         self._drop_waiting()
-        wait = wait and self.can_wait()
-        for worker in self._workers:
-            worker.close(wait)
+        # Otherwise the workers end with this object. Closing one takes a lock that is held while
+        # threads start, and the collector may be calling from the very thread that is starting.
+        if wait and self.can_wait():
+            for worker in self._workers:
+                worker.close()
 
     def _drop_waiting(self) -> None:
         with contextlib.suppress(IndexError):

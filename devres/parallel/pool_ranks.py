@@ -35,6 +35,7 @@ class _Start(NamedTuple):
     length: int | None  # In batches, where each rank loads its own; None where rank 0 sends them.
     keys: list[Any] | None
     input: str
+    other_state: dict[str, bytes]
 
 
 class Ranks:
@@ -111,6 +112,7 @@ class Leader:
             self._count,
             self._keys,
             pool_batches.describe(batches),
+            check_ranks.describe_other_state(module),
         )
         self._tell_all(Kind.START, encode(start))
 
@@ -219,6 +221,7 @@ class Follower:
     def start(self, run: Run, module: nn.Module, batches: Any) -> None:
         run.place = f" of rank {self._rank}"
         self._attributes = check_ranks.describe_resources(module)
+        self._other_state = check_ranks.describe_other_state(module)
         run.on_finished = self._ranks.links.inbox.put
 
     def results(self, run: Run, batches: Any) -> Generator[Any, None, None]:
@@ -266,9 +269,14 @@ class Follower:
                     "same whole data set on every rank; each loads only its share."
                 )
             share = _share(self._ranks.owners, self._rank, start.length)
-            self._share = pool_batches.read_share(batches, share, start.keys)
+            self._share = pool_batches.read_share(batches, share, start.keys, self._rank)
         for replica in run.replicas:
             _adopt(replica, start, self._rank)
+        if unequal := sorted(start.other_state.items() ^ self._other_state.items()):
+            raise ValueError(
+                f"{unequal[0][0]!r} differs between ranks 0 and {self._rank}, and only parameters "
+                "and buffers are taken from rank 0. Load the same state_dict on every rank."
+            )
         for finding in check_ranks.compare({0: start.attributes, self._rank: self._attributes}):
             message = f"Results may depend on the rank that computes them. {finding}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

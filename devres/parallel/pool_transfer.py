@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections import UserDict
+from collections import OrderedDict, UserDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -151,27 +151,43 @@ def _flatten(value: Any, found: dict[int, tuple[int, torch.Tensor]]) -> Rebuild:
         data = _flatten(value.data, found)
         indices = _flatten((value.sorted_indices, value.unsorted_indices), found)
         return lambda tensors: PackedSequence(data(tensors), sizes, *indices(tensors))
-    if isinstance(value, (tuple, list)):
-        if _SCALARS.issuperset(map(type, value)):
-            scalars = copy.copy(value) if isinstance(value, list) else value
-            return lambda tensors: scalars
+    if isinstance(value, tuple):
+        if _SCALARS.issuperset(map(type, value)) and not getattr(value, "__dict__", None):
+            return lambda tensors: value
         items = [_flatten(item, found) for item in value]
-        if isinstance(value, list):
-            return _refill(copy.copy(value), kind.__setitem__, dict(enumerate(items)))
-        attributes = dict(getattr(value, "__dict__", ()))
-        return lambda tensors: _tuple(kind, [item(tensors) for item in items], attributes)
-    if isinstance(value, (dict, UserDict)) or (isinstance(value, Mapping) and _holds_tensor(value)):
-        entries = {key: _flatten(item, found) for key, item in value.items()}
-        shell = copy.copy(value) if isinstance(value, (dict, UserDict)) else {}
-        return _refill(shell, type(shell).__setitem__, entries)
-    if isinstance(value, SimpleNamespace):
-        names = list(vars(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module)):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    else:
+        attributes = _flatten(dict(getattr(value, "__dict__", ())), found)
+        return lambda tensors: _tuple(kind, [item(tensors) for item in items], attributes(tensors))
+    if kind is list and _SCALARS.issuperset(map(type, value)):
+        scalars = value.copy()
+        return lambda tensors: scalars
+    if isinstance(value, (dict, list, deque)):
+        return _flatten_container(value, found)
+    if isinstance(value, Mapping) and not isinstance(value, UserDict):
+        return _flatten(dict(value), found) if _holds_tensor(value) else lambda tensors: value
+    if isinstance(value, (type, torch.nn.Module)):
         return lambda tensors: value
-    fields = {name: _flatten(getattr(value, name), found) for name in names}
-    return _refill(copy.copy(value), object.__setattr__, fields)
+    if isinstance(value, (SimpleNamespace, UserDict)) or dataclasses.is_dataclass(value):
+        declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        names = [*getattr(value, "__dict__", ()), *(field.name for field in declared)]
+        fields = {n: _flatten(getattr(value, n), found) for n in names if hasattr(value, n)}
+        return _refill(copy.copy(value), object.__setattr__, fields)
+    return lambda tensors: value
+
+
+def _flatten_container(value: Any, found: dict[int, tuple[int, torch.Tensor]]) -> Rebuild:
+    """A subclass may mirror its items as attributes, as AttrDict and EasyDict do."""
+    base: Any = next(b for b in (OrderedDict, dict, list, deque) if isinstance(value, b))
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    shell, own = copy.copy(value), getattr(value, "__dict__", None)
+    if shell is value:  # An immutable dict.
+        return _flatten(base(value), found)
+    items = _refill(shell, base.__setitem__, {key: _flatten(item, found) for key, item in pairs})
+    if own is value:
+        shell.__dict__ = shell
+    if own is value or not own:
+        return items
+    rest = _refill(shell, object.__setattr__, {n: _flatten(v, found) for n, v in own.items()})
+    return lambda tensors: (items(tensors), rest(tensors))[0]
 
 
 def _holds_tensor(value: Any) -> bool:

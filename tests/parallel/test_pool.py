@@ -194,6 +194,28 @@ def test_unusual_containers_keep_their_kind():
         assert next(pool.map([batch])) == (Span, *pool.devices, True, *pool.devices, torch.Size)
 
 
+def test_tensors_that_are_also_attributes_are_moved():
+    class AttrDict(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    @dataclasses.dataclass
+    class Derived:
+        x: torch.Tensor
+
+        def __post_init__(self):
+            self.twice = self.x * 2
+
+    def wrap(x):
+        return AttrDict(x=x), Derived(x), collections.deque([x])
+
+    with devres.Pool(Calls(wrap), ["sim:1"]) as pool:
+        mirrored, derived, queue = next(pool.map([torch.ones(1)]))
+    found = [mirrored.x, mirrored["x"], derived.twice / 2, queue[0]]
+    torch.testing.assert_close(found, [torch.ones(1)] * 4)
+
+
 def test_sparse_tensors_pass_through():
     matrix = torch.eye(3).to_sparse()
     with devres.Pool(Calls(lambda m: m * 2), ["cpu"]) as pool:

@@ -240,6 +240,24 @@ def test_threads_end_with_the_last_reference_to_the_pool(no_collector):
     assert pool_threads() <= before
 
 
+def test_a_pool_can_be_collected_by_a_thread_that_is_just_starting(no_collector, monkeypatch):
+    garbage = [devres.Pool(nn.Identity(), ["cpu"])]
+    garbage.append(garbage)
+    del garbage
+    start, outcomes = threading.Thread.start, []
+
+    def collect_elsewhere_then_start(thread):
+        collector = threading.Thread(target=gc.collect, daemon=True)
+        start(collector)
+        collector.join(5)
+        outcomes.append(collector.is_alive())
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", collect_elsewhere_then_start)
+    devres.Pool(nn.Identity(), ["cpu"]).close()
+    assert outcomes == [False]
+
+
 def test_use_after_closing_is_named():
     with devres.Pool(nn.Identity()) as pool:
         unread, begun = pool.map(range(9)), pool.map(range(9))

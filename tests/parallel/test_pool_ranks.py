@@ -163,6 +163,24 @@ def test_a_stream_is_read_on_rank_0_alone_and_not_far_ahead(rank):
         assert list(pool.map([7])) == on_rank_0(rank, [(7, 0)])
 
 
+@ranks.test
+def test_loader_workers_of_ranks_seeded_alike_draw_differently(rank):
+    torch.manual_seed(0)
+    loader = DataLoader(range(6), num_workers=1, collate_fn=lambda _: torch.rand(()).item())
+    with pool_of(abs) as pool, warnings.catch_warnings(action="ignore"):
+        assert len(set(pool.map(loader))) == (6 if rank == 0 else 0)
+
+
+@ranks.test
+def test_extra_state_that_differs_is_named(rank):
+    class Extra(nn.Identity):
+        def get_extra_state(self):
+            return rank == 1
+
+    with devres.Pool(Extra(), distributed=True) as pool, pytest.raises(ValueError, match="_extra"):
+        list(pool.map([1]))
+
+
 class Fussy(Exception):
     """Pickle cannot rebuild this, because its arguments are not those of its constructor."""
 
