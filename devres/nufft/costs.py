@@ -30,7 +30,7 @@ def estimate(shape: tuple[int, ...], count: int, eps: float, backend: str) -> Co
         return 20_000 + slowness * (spreading + 2 * fft(1.35**ndim * modes))
 
     convolution = 10_000 + (2.6, 1.9, 1.2)[ndim - 1] * fft(padded)
-    doubled = transform(padded // 2)
+    doubled = 1.5 * transform(padded // 2)  # at a higher accuracy
     return Costs(
         saving_per_image=2 * transform(modes) - convolution,
         kernel=500_000 + 40 * count + doubled + 2 * fft(padded),

@@ -24,6 +24,7 @@ from devres.nufft.operators import (
     compute_normal,
     compute_transform,
     normal_by_operator,
+    ops,
     transform_by_operator,
 )
 
@@ -170,6 +171,31 @@ class _Normal(torch.autograd.Function):
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
         x, weights, maps, job = inputs
         return normal(job, x.movedim(in_dims[0], 0), weights, maps), 0
+
+
+class Snapshot(torch.autograd.Function):
+    """A copy of the points that a compiler cannot leave out."""
+
+    @staticmethod
+    def forward(*inputs: Tensor) -> Any:
+        with torch_private.below_autograd():
+            return ops.snapshot(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return grads[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[0]
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, int]:
+        return Snapshot.apply(*inputs), in_dims[0]
 
 
 # `apply` asks for the signature on every call, and working it out is slow.

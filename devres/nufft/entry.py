@@ -79,7 +79,7 @@ def type3(
     values = as_complex(values)
     both = [points, targets]
     if any(map(needs_derivative, (values, *both))):
-        both = [_copy_with_history(each, values.device) for each in both]
+        both = [_copy_with_history(_frozen(owner, each), values.device) for each in both]
     if max(points.ndim, targets.ndim) == 3:
         both = [torch.atleast_2d(each) for each in both]
         both = [each.expand(len(values), *each.shape[-2:]) for each in both]
@@ -112,10 +112,15 @@ def _start(
     owner: Owner, trusts_versions: bool, settings: Settings, data: Tensor, points: Tensor
 ) -> tuple[Job, Tensor | None]:
     """The job, and the points as its derivatives should see them."""
-    history = _copy_with_history(points, data.device) if needs_derivative(points) else None
     if torch_private.is_wrapped_by_transform(points):
-        return Job(owner, settings), history
+        return Job(owner, settings), _copy_with_history(_frozen(owner, points), data.device)
+    history = _copy_with_history(points, data.device) if needs_derivative(points) else None
     return Job(owner, settings, Pin(points, trusts_versions)), history
+
+
+def _frozen(owner: Owner, points: Tensor) -> Tensor:
+    """For points without a pin, whose plain copy a compiler would drop."""
+    return points if isinstance(owner, Store) else derivatives.Snapshot.apply(points)
 
 
 def _copy_with_history(points: Tensor, device: torch.device) -> Tensor:

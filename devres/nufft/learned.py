@@ -17,11 +17,11 @@ from devres.nufft import derivatives, host, torch_private
 from devres.nufft.costs import estimate
 from devres.nufft.derivatives import needs_derivative
 from devres.nufft.job import Job
-from devres.nufft.normal import fits_budget
+from devres.nufft.normal import has_room_to_double
 from devres.nufft.operators import can_run_directly, compute_normal
 from devres.nufft.recipe import recipe_for
 from devres.nufft.settings import Settings
-from devres.nufft.toeplitz import padded_shape
+from devres.nufft.toeplitz import EXTRA_ACCURACY, padded_shape
 
 # Within these, the accuracy is in reach on the doubled grid too.
 _LEAST_EPS, _LONGEST_AXIS = 1e-10, 2**17
@@ -78,7 +78,7 @@ def _is_worth_correlating(
         recipe.eps >= _LEAST_EPS
         and max(shape) <= _LONGEST_AXIS
         and images * costs.gradient_saving_per_image > costs.gradient
-        and fits_budget(shape, x, points, weights, images)
+        and has_room_to_double(recipe, x, points, weights, images)
         and host.has_memory(_BYTES_PER_PADDED_MODE * math.prod(padded_shape(shape)))
     )
 
@@ -140,6 +140,7 @@ def _evaluate(
     """
     settings = job.settings
     eps = recipe_for(2, settings, spectrum.dtype.to_complex(), spectrum.device, 1, 1).eps
+    eps = max(eps / EXTRA_ACCURACY, _LEAST_EPS)
     doubled = Settings(tuple(spectrum.shape), eps, -settings.sign, True, None, settings.backend)
     job = dataclasses.replace(job, settings=doubled)
     lags = torch.fft.fftn(spectrum.double(), norm="forward")

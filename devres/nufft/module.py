@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -60,7 +61,8 @@ class Nufft(AmendsConversions):
         super().__init__()
         settings = check_settings(check_shape(shape), eps, sign, fft_order, norm, backend)
         self.shape, self.eps, self.sign, self.fft_order, self.norm, self.backend = settings
-        points = points if isinstance(points, Tensor) else torch.as_tensor(points)
+        if not isinstance(points, Tensor):  # through NumPy, which keeps Python's floats double
+            points = torch.as_tensor(np.array(points))
         check_points(points, len(self.shape))
         if can_run_directly(points) and not points.is_meta:
             check_finite(points)

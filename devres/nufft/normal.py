@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import devres
-from devres.nufft import host
+from devres.nufft import backends, host
 from devres.nufft.costs import Costs, estimate
 from devres.nufft.job import Pin, is_capturing, plain_values, run_transform
-from devres.nufft.recipe import recipe_for
+from devres.nufft.recipe import Recipe, recipe_for
 from devres.nufft.settings import MAX_MODES, Settings
 from devres.nufft.store import Store
 from devres.nufft.toeplitz import (
@@ -55,7 +55,7 @@ def run_normal(
     costs, history = estimate(shape, count, recipe.eps, recipe.backend), store.history[x.device]
     if history.calls_to_do_without > 0:
         history.calls_to_do_without -= 1
-    elif costs.saving_per_image > 0 and fits_budget(shape, x, points, weights, images):
+    elif costs.saving_per_image > 0 and has_room_to_double(recipe, x, points, weights, images):
         with store.tallies.use(x, shape, points, weights) as (tally, snapshot, leases, _):
             pin.keep(snapshot)
         if _wants_kernel(history, tally, costs, x, shape, images):
@@ -81,12 +81,13 @@ def run_normal(
     return _in_chunks(by_transforms, x, maps, shape, count + math.prod(shape))
 
 
-def fits_budget(
-    shape: tuple[int, ...], x: Tensor, points: Tensor, weights: Tensor | None, images: int
+def has_room_to_double(
+    recipe: Recipe, x: Tensor, points: Tensor, weights: Tensor | None, images: int
 ) -> bool:
-    """Whether there is room for work on the doubled grid."""
+    """Whether the limits and the budget allow work on the doubled grid."""
+    shape = recipe.shape
     size = math.prod(padded_shape(shape))
-    if size > MAX_MODES:
+    if size > MAX_MODES or not backends.load(recipe.backend).supports(padded_shape(shape)):
         return False
     budget = devres.registry.budget(x.device)
     if budget is None:

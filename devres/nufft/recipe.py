@@ -74,6 +74,12 @@ def _choose(
 ) -> tuple[str, float]:
     """The first library that reaches the accuracy, if need be by working in double precision."""
     shape, eps = settings.shape, settings.eps
+    asked, names = names, [name for name in names if backends.load(name).supports(shape)]
+    if not names:
+        raise ValueError(
+            f"A grid of shape {shape} has an axis too long for {' or '.join(asked)}. Use "
+            "FINUFFT, or leave out axes of length 1."
+        )
     floors = {name: backends.load(name).least_eps(shape, torch.complex128) for name in names}
     least = max(min(floors.values()), _LEAST_SINGLE_EPS if dtype == torch.complex64 else 0.0)
     if eps is None:

@@ -18,6 +18,10 @@ from devres.nufft.recipe import Recipe
 from devres.nufft.settings import check_finite
 from devres.nufft.transform import Transform, is_out_of_memory
 
+# Errors on the doubled grid are relative to the operator's norm. A result may be far smaller, as
+# for a smooth image and no points near the origin.
+EXTRA_ACCURACY = 100
+
 # NumPy multiplies by a complex array twice as fast as by a real one, while it stays in cache.
 _MOST_COMPLEX_KERNEL_SIZE = 2**19
 
@@ -63,7 +67,7 @@ def build_kernel(recipe: Recipe, scale: float, points: Tensor, weights: Tensor |
     values *= scale if weights is None else weights.to(values.device, values.real.dtype) * scale
     half = (*padded[:-1], shape[-1])
     one_off = recipe._replace(kind=1, shape=half, fft_order=True, batch=1, on_host=False)
-    transform = Transform(one_off, points)
+    transform = Transform(one_off._replace(eps=recipe.eps / EXTRA_ACCURACY), points)
     try:
         lags = transform(1, values, half)
         if lags.is_cuda:

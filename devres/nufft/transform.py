@@ -1,7 +1,9 @@
 """The plan of a transform, and the resource that keeps such plans."""
 
+import dataclasses
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from devres.nufft.settings import MAX_MODES, check_finite
 
 _PI = math.pi * (1 + 2**-23)  # float32 rounds pi up
 _FARTHEST_EXACT_POINT = 1e4
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 # A batch of points gets a library plan each, up to this much; beyond it they take turns with one.
 _BATCH_NBYTES = 2**28
 
@@ -43,7 +46,10 @@ class Transform:
         self._paired = points.ndim == 3
         self._sets = list(zip(*sources, strict=True)) if self._paired else [tuple(sources)]
         self._is_direct = not (self._paired or recipe.on_host or spec.dtype != recipe.dtype)
-        grid = math.prod(self._library.oversampling(spec) * size for size in spec.shape)
+        # Libraries pad every axis to twice their kernel's width. Type 3 oversamples twice over.
+        factor = self._library.oversampling(spec)
+        lengths = [max(16, factor * size) for size in spec.shape]
+        grid = math.prod(lengths) * (1 if targets is None else 1 + factor ** len(lengths))
         self._work_nbytes = grid * spec.dtype.itemsize
         self._require_memory(self._work_nbytes + 2 * sources[0].nbytes)
 
@@ -118,6 +124,7 @@ def _prepare_for_grid(
     )
     outputs = min(math.prod(recipe.shape), points.shape[-1])
     spec = _spec(recipe, library, recipe.shape, () if exact else recipe.shape, outputs)
+    spec = _in_double_if_crowded(spec, library, points, [2 * math.pi] * len(spec.shape))
     if reach > _PI and not (exact and spec.dtype == recipe.dtype):
         points = points.double()
         wrapped = torch.remainder(points + math.pi, 2 * math.pi) - math.pi
@@ -148,7 +155,34 @@ def _prepare_for_targets(
     # Powers of two, so that a plan still fits when its points have moved a little.
     shape = tuple(2 ** int(math.log2(size)) for size in sizes)
     spec = _spec(recipe, library, shape, rounded_like, targets.shape[-1])
+    if not library.supports(tuple(4 * size for size in shape)):
+        raise ValueError(
+            f"Points and targets this widely spread need about {shape} modes, an axis too long "
+            f"for {recipe.backend}. Check their units, or transform clusters separately."
+        )
+    spans = [2 * half or 1.0 for half in _half_widths(points)]
+    spec = _in_double_if_crowded(spec, library, points, spans)
     return spec, [each.to(spec.dtype.to_real()) for each in (points, targets)]
+
+
+def _in_double_if_crowded(
+    spec: Spec, library: type[LibraryPlan], points: Tensor, spans: list[float]
+) -> Spec:
+    """Summing many points into one cell, as at the centre of a radial scan, loses digits."""
+    count, allowed = points.shape[-1], spec.eps / library.rounding_per_neighbour(spec)
+    if spec.dtype == torch.complex128 or count <= allowed:
+        return spec
+    # A sample in which a cell at the limit holds 30 points, picked out of step with any pattern.
+    taken = min(count, math.ceil(30 * count / allowed))
+    if taken < count:
+        picks = (np.arange(taken) * _GOLDEN_RATIO % 1 * count).astype(np.int64)
+        points = points[..., torch.from_numpy(picks).to(points.device)]
+    sets = points.cpu().double().numpy().reshape(-1, len(spans), taken)
+    cells = np.arange(len(sets), dtype=float)[:, None]
+    for axis, (size, span) in enumerate(zip(spec.shape, spans, strict=True)):
+        cells = cells * size + np.rint(sets[:, axis] / span % 1 * size) % size
+    fullest = np.unique(cells, return_counts=True)[1].max() * count / taken
+    return spec if fullest <= allowed else dataclasses.replace(spec, dtype=torch.complex128)
 
 
 def _half_widths(points: Tensor) -> list[float]:

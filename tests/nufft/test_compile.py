@@ -144,3 +144,16 @@ def test_an_eager_graph_s_backward_is_not_traced_from_within_a_compiled_function
     loss = model(x).abs().sum()
     torch.compile(lambda: loss.backward(), backend="eager")()
     assert error(x.grad, torch.autograd.grad(model.direct(x).abs().sum(), x)[0]) < 1e-3
+
+
+def test_type3_and_mapped_points_also_keep_the_points_of_their_forward():
+    def function(points, values, x):
+        mapped = torch.vmap(type2, (0, None))(points, x)
+        return type3(points[0], values, points[1]) + mapped.sum(0)
+
+    points = random_points(2, 2, 40)
+    inputs = random_data(40).requires_grad_(), random_data(*SHAPE).requires_grad_()
+    result = torch.compile(function, fullgraph=True)(points, *inputs)
+    expected = function(points, *inputs)
+    points.data.add_(0.5 * points.flip(-1))
+    assert_same_with_gradients(result, expected, inputs)

@@ -169,6 +169,8 @@ def test_work_beyond_the_memory_is_refused_quickly():
             lambda: Nufft(points[0], 2**31 - 1, backend=op.backend).adjoint(y),
             lambda: Nufft(points[:2], (512, 512), backend=op.backend).adjoint(y.expand(5000, 50)),
             lambda: Nufft(points, (600, 600, 600), backend=op.backend).density_weights(),
+            lambda: Nufft(points, (1, 6000, 6000), backend=op.backend).adjoint(y),
+            lambda: type3(points * 5, y, points * 5),
             lambda: op(x.expand(10**7, 8, 8)),
             lambda: op.normal(x.expand(10**7, 8, 8)),
             lambda: type3(points * 8, y, points * 8),

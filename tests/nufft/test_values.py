@@ -247,3 +247,41 @@ def test_the_adjoint_of_m87_visibilities_is_the_direct_sum(backend):
     image = Nufft(points, (24, 24), backend=backend).adjoint(visibilities)
     assert len(visibilities) == 7447
     assert error(image, direct_adjoint(points, visibilities, (24, 24))) < 2e-9
+
+
+def radial(spokes, samples):
+    angles = torch.arange(spokes) * math.pi / spokes
+    radii = torch.linspace(-math.pi, math.pi, samples + 1)[:-1]
+    return (torch.stack([angles.cos(), angles.sin()])[..., None] * radii).flatten(1)
+
+
+@pytest.mark.parametrize("spokes", [40, 150, 1000])
+def test_the_crowded_centre_of_a_radial_scan_keeps_its_accuracy(backend, spokes):
+    points = radial(spokes, 128)
+    samples = torch.exp(-20 * points.norm(dim=0))
+    expected = type1(points, samples.double(), (128, 128))
+    assert error(Nufft(points, (128, 128), backend=backend).adjoint(samples), expected) < 2e-4
+
+
+def test_many_equal_points_are_summed_accurately(backend):
+    points, ones = torch.full((1, 200_000), 0.3), torch.ones(200_000)
+    expected = 200_000 * direct_adjoint(points[:, :1], ones[:1], (32,))
+    assert error(Nufft(points, 32, backend=backend).adjoint(ones), expected) < 2e-4
+    assert error(type3(points, ones, torch.arange(-16.0, 16)), expected) < 2e-4
+
+
+def test_the_kernel_is_accurate_where_the_result_is_small(backend):
+    points, axis = radial(100, 128), torch.linspace(-1, 1, 64)
+    points = points[:, points.norm(dim=0) > 0.3]
+    x = torch.exp(-8 * (axis[:, None] ** 2 + axis**2)).expand(40, 64, 64)
+    op = Nufft(points, (64, 64), backend=backend)
+    assert error(op.normal(x)[0], op.adjoint(op(x[0].double()))) < 2e-4
+    assert op.plans.kernels.plan_devices
+
+
+def test_an_axis_too_long_for_ducc0_goes_to_finufft():
+    pytest.importorskip("ducc0")
+    points, x = random_points(3, 20), random_data(1, 1, 16384)
+    assert error(type2(points, x), direct_forward(points, x, (1, 1, 16384))) < 2e-4
+    with pytest.raises(ValueError, match="too long for ducc0"):
+        Nufft(points, x.shape, backend="ducc0")(x)

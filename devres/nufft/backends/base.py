@@ -89,6 +89,16 @@ class LibraryPlan(ABC):
         return 1.2
 
     @staticmethod
+    def supports(shape: tuple[int, ...]) -> bool:
+        """Whether no axis is too long for the library."""
+        return True
+
+    @staticmethod
+    def rounding_per_neighbour(spec: Spec) -> float:
+        """The error that each point in a cell adds when they are summed in single precision."""
+        return 2e-8
+
+    @staticmethod
     def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:
         """The least error that the library reaches in this precision.
 

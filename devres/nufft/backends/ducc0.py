@@ -72,5 +72,10 @@ class Plan(LibraryPlan):
             self._plan.u2nu(forward=minus, grid=given, out=wanted)
 
     @staticmethod
+    def supports(shape: tuple[int, ...]) -> bool:
+        # It sorts points by a 32-bit tile number, and may oversample two and a half times.
+        return len(shape) < 2 or max(shape) <= (800_000 if len(shape) == 2 else 6400)
+
+    @staticmethod
     def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:
         return max(2e-13, LibraryPlan.least_eps(shape, dtype))

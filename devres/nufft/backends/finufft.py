@@ -75,6 +75,10 @@ class Plan(LibraryPlan):
         return isinstance(error, RuntimeError) and "malloc" in str(error)
 
     @staticmethod
+    def rounding_per_neighbour(spec: Spec) -> float:
+        return 1e-6 if Plan.oversampling(spec) < 2 else 1e-7
+
+    @staticmethod
     def oversampling(spec: Spec) -> float:
         # Little oversampling is fastest, but magnifies rounding errors, the more with each axis.
         single, ndim = spec.dtype == torch.complex64, len(spec.shape)
