@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import contextvars
 import math
 import os
 import threading
@@ -95,6 +96,7 @@ class Run:
             torch.accelerator.current_stream(d) if has_streams(d) else None for d in crew.devices
         ]
         self._pin = any(map(has_streams, crew.devices))
+        self._context = contextvars.copy_context()
         self._threads = torch.get_num_threads()
         self._inference = torch.is_inference_mode_enabled()
         self._autocast = {
@@ -136,7 +138,7 @@ class Run:
                 return
             task.device = lane.device
             try:
-                task.output = self._compute(task, lane)
+                task.output = self._context.copy().run(self._compute, task, lane)
                 self._latest[lane.slot][:] = task.output.events
             except BaseException as error:
                 self._fail(task, error)

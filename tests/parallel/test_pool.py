@@ -1,6 +1,7 @@
 """What `Pool.map` computes, and where."""
 
 import collections
+import contextvars
 import dataclasses
 import io
 import itertools
@@ -337,6 +338,13 @@ def test_the_callers_modes_reach_the_workers(devices):
         with torch.inference_mode(), torch.autocast("sim", torch.bfloat16):
             assert list(pool.map(batch)) == [(False, True, torch.bfloat16)]
         assert list(pool.map(batch)) == [(False, False, torch.float32)]
+
+
+def test_context_variables_reach_the_workers():
+    variable = contextvars.ContextVar("variable")
+    variable.set("set")
+    with devres.Pool(Calls(variable.get)) as pool:
+        assert list(pool.map(["default"])) == ["set"]
 
 
 def test_workers_follow_the_number_of_threads():
