@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from devres.parallel import torch_private
+from devres.parallel import batches, torch_private
 from devres.parallel.caller_state import CallerState
 from devres.parallel.cycles import ReplicaCycles
 from devres.parallel.inventory import Inventory
@@ -77,7 +77,7 @@ class DataParallel(nn.DataParallel[M]):
     ) -> Any:
         # When a short batch does not reach every device, torch still gives each one the arguments
         # that are not tensors. When tensors disagree, it silently drops rows.
-        sizes = {t.size(self.dim) for t in _tensors_in((inputs, kwargs)) if t.dim()}
+        sizes = {t.size(self.dim) for t in batches.tensors_in((inputs, kwargs)) if t.dim()}
         counts = {_chunk_count(size, len(device_ids)) for size in sizes}
         if len(counts) > 1:
             raise ValueError(
@@ -85,9 +85,17 @@ class DataParallel(nn.DataParallel[M]):
                 "not split over the same number of devices. Every tensor argument is split: "
                 "expand one that all devices need to the batch size, or make it a buffer."
             )
+        if not inputs and not kwargs:
+            return (), ()
         count = counts.pop() if counts else len(device_ids)
-        shares, keywords = super().scatter(inputs, kwargs, device_ids)
-        return shares[:count], keywords[:count]
+        shares = batches.scatter(inputs, device_ids, self.dim) if inputs else [()] * count
+        keywords: list[Any] = [{} for _ in range(count)]
+        if kwargs:
+            keywords = batches.scatter(kwargs, device_ids, self.dim)
+        return tuple(shares[:count]), tuple(keywords[:count])
+
+    def gather(self, outputs: Any, output_device: int | torch.device) -> Any:
+        return batches.gather(outputs, output_device, self.dim)
 
     def replicate(self, module: M, device_ids: Sequence[int | torch.device]) -> list[M]:
         detach = not torch.is_grad_enabled()
@@ -108,8 +116,8 @@ class DataParallel(nn.DataParallel[M]):
         for output in outputs:
             if isinstance(output, ExceptionWrapper):
                 _reraise(output)
-        if torch.is_grad_enabled() and torch_private.compiled_backward_races(self.module):
-            torch_private.separate_backward_contexts(_tensors_in(outputs))
+        if torch.is_grad_enabled() and torch_private.compiled_backward_races():
+            torch_private.separate_backward_contexts(batches.tensors_in(outputs))
         return outputs
 
     def __getattr__(self, name: str) -> Any:
@@ -213,15 +221,6 @@ def _reraise(failure: ExceptionWrapper) -> None:
         # torch's frame holds the error, which holds that frame and, through ours, the wrapper.
         traceback.clear_frames(error.__traceback__)
         raise
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """The tensors that `scatter` would split, or `gather` join."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _tensors_in(item)
 
 
 def _chunk_count(size: int, devices: int) -> int:

@@ -59,6 +59,7 @@ class Layout:
 
     def __init__(self, cls: type) -> None:
         self.kind, added = _kind_and_python_classes(cls)
+        self.is_module = issubclass(cls, nn.Module)
         self.has_dict = cls.__dictoffset__ != 0 and self.kind is not TENSOR and not _fakes_dict(cls)
         self.fields = self.kind.fields + tuple(
             field

@@ -1,9 +1,10 @@
 """Finds everything in a model's attributes that leads back to its own modules and tensors."""
 
 from collections.abc import Container, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
+from devres.parallel import torch_private
 from devres.parallel.kinds import Owned, Parts
 from devres.parallel.layouts import PLAN_CACHE, Attributes, Layout, Layouts
 
@@ -58,6 +59,9 @@ class References:
     def _search(self, owned: Owned, ignored: Container[int]) -> None:
         nodes, layouts = self.nodes, self._layouts
         queue = list(nodes.values())
+        # A hook may have filed its results under an earlier call's replica, which shares the
+        # model's buffers. If that counted, the hook would write to a copy from then on.
+        skips_replicas = not any(map(torch_private.is_replica, islice(owned.values(), 1)))
         for node in queue:
             holder = id(node.obj)
             for child in self.children(node):
@@ -71,6 +75,8 @@ class References:
                 elif key not in ignored:
                     found = nodes.get(key)
                     if found is None:
+                        if skips_replicas and layout.is_module and torch_private.is_replica(child):
+                            continue
                         parts = layout.kind.parts(child, owned)
                         found = nodes[key] = Node(child, layout, parts, layout.read(child))
                         queue.append(found)

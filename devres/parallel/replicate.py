@@ -111,10 +111,15 @@ class _Replication:
         layouts = [each.layout for each in tangled_modules] + [n.layout for n in others.values()]
         other_names = [tuple(node.attributes) for node in others.values()]
         tensor_ids = list(map(id, self._inventory.tensors))
+        marked = self._tensor_attributes(tensor_copies[0]) if tensor_copies else []
         for index, row in enumerate(tensor_copies):
             copies: Copies = {key: each.replicas[index] for key, each in self._by_module.items()}
             copies.update(zip(tensor_ids, row, strict=True))
             self._rebinder.copy_into(copies)
+            for tensor, attributes in marked:
+                if (copy := copies[id(tensor)]) is not tensor:
+                    for name, value in attributes:
+                        copy.__dict__[name] = copies.get(id(value), value)
             for each in modules:
                 each.complete(index, copies)
             if weak_targets := self._rebinder.held_weakly:
@@ -125,6 +130,14 @@ class _Replication:
                 names = [tuple(each.rebound(index, copies)) for each in tangled_modules]
                 cycles.add(Tangle(objects, layouts, names + other_names))
         return roots
+
+    def _tensor_attributes(self, copies: list[Tensor]) -> list[tuple[Tensor, Any]]:
+        """Each tensor that has attributes to pass on, such as `weight.scale`, with those."""
+        return [
+            (tensor, attributes.items())
+            for tensor, copy in zip(self._inventory.tensors, copies, strict=True)
+            if (attributes := torch_private.attributes_for_copies(tensor, copy.requires_grad))
+        ]
 
     def _tangled(self) -> set[int]:
         """The originals whose copies will refer to each other in circles."""

@@ -23,13 +23,18 @@ def broadcast(tensors: Sequence[Tensor], devices: list[int], detach: bool) -> li
     copies = _copy([t.detach() if t.requires_grad else t for t in fixed], devices)
     if not trained:
         return copies
-    outputs, count = _Broadcast.apply(devices, *trained), len(trained)
-    position = {id(tensor): index for index, tensor in enumerate(trained + fixed)}
+    # A shared node would call the hooks of a parameter that got no gradient, with None.
+    alone = [[tensor] for tensor in trained if torch_private.has_gradient_hooks(tensor)]
+    together = [tensor for tensor in trained if not torch_private.has_gradient_hooks(tensor)]
+    sent = list(fixed)
+    for group in filter(None, [together, *alone]):
+        outputs, count = _Broadcast.apply(devices, *group), len(group)
+        sent += group
+        for index, row in enumerate(copies):
+            row += outputs[index * count : (index + 1) * count]
+    position = {id(tensor): index for index, tensor in enumerate(sent)}
     order = [position[id(tensor)] for tensor in tensors]
-    return [
-        list(map([*outputs[index * count : (index + 1) * count], *rest].__getitem__, order))
-        for index, rest in enumerate(copies)
-    ]
+    return [list(map(row.__getitem__, order)) for row in copies]
 
 
 def _copy(tensors: Sequence[Tensor], devices: list[int]) -> list[list[Tensor]]:
@@ -117,7 +122,11 @@ def snapshots(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> lis
 def _packs(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[int]]:
     """The indices of small tensors that can travel in one buffer, and those of all the others."""
     groups, singles = defaultdict(list), []
-    for index, tensor in enumerate(tensors):
+    # What travels together lies end to end. In this order each tensor starts at a multiple of the
+    # largest power of two in its size, as `view_as_complex` and vectorised kernels need.
+    alignments = [_alignment(tensor) for tensor in tensors]
+    for index in sorted(range(len(tensors)), key=alignments.__getitem__, reverse=True):
+        tensor = tensors[index]
         if (
             type(tensor) in (Tensor, nn.Parameter)
             and tensor.layout is torch.strided
@@ -134,6 +143,11 @@ def _packs(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[int]]:
         for start in range(0, len(group), _PACK_LENGTH)
     ]
     return packs, singles
+
+
+def _alignment(tensor: Tensor) -> int:
+    size = 0 if tensor.is_nested else tensor.numel()
+    return size & -size
 
 
 def _put(row: list[Any], indices: list[int], values: Sequence[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """The private torch names that replication uses. Checked on torch 2.11, 2.13, 2.14 and 2.16."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,6 +45,8 @@ CALL_HOOKS = frozenset(name for name in CALLS if name.endswith("hooks"))
 RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
 """Left pointing at the original, these make a replica pack its weights for cuDNN."""
 
+_TENSOR_MARKS = ("_is_param", "_dynamo")
+
 _SHARES_BACKWARD_CONTEXT = torch.__version__ < "2.14"
 
 _STOCK_REPLICATE = (
@@ -70,6 +73,28 @@ def is_bookkeeping(module: nn.Module, name: str, value: Any) -> bool:
         return name.startswith("_") or isinstance(value, ScriptMethod)
     # A replica mirrors its parameters. Pruning and the norms compute this before each call.
     return any(name + suffix in module._parameters for suffix in ("", "_orig", "_g"))
+
+
+def is_replica(obj: Any) -> bool:
+    return issubclass(type(obj), nn.Module) and "_is_replica" in vars(obj)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def attributes_for_copies(tensor: Tensor, is_trained: bool) -> dict[str, Any]:
+    """The Python attributes that make a replica's tensor stand in for this one.
+
+    Only a leaf may pass for a Parameter: a module refuses to be assigned any other that does.
+    """
+    if type(tensor) not in (Tensor, nn.Parameter):  # a subclass may keep its data there
+        return {}
+    own = vars(tensor)
+    found = {k: v for k, v in own.items() if not k.startswith(_TENSOR_MARKS)} if own else {}
+    if not is_trained and (type(tensor) is nn.Parameter or "_is_param" in own):
+        found["_is_param"] = True
+    return found
 
 
 def replicates_itself(cls: type[nn.Module]) -> bool:
@@ -176,16 +201,57 @@ def owners_of_script_method(method: Any, candidates: Iterable[Any]) -> list[Any]
     return [script for script in scripts if hash(script._c) == owner]
 
 
+class _ReplicaParameterList(nn.ParameterList):
+    """torch's makes a new Parameter of each tensor in a slice, which cuts off its gradient."""
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        if not _put_computed(self, self._get_abs_string_index(index), value):
+            super().__setitem__(index, value)
+
+
+class _ReplicaParameterDict(nn.ParameterDict):
+    """Likewise for `copy` and `|`."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if _put_computed(self, self._key_to_attr(key), value):
+            self._keys[key] = None
+        else:
+            super().__setitem__(key, value)
+
+    def copy(self) -> nn.ParameterDict:
+        return _ReplicaParameterDict(list(self.items()))
+
+
+def _put_computed(container: nn.Module, name: str, value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.is_leaf:
+        return False
+    container._parameters[name] = value  # type: ignore[assignment]
+    return True
+
+
+_PARAMETER_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
+
+
+@functools.lru_cache(maxsize=64)
+def _container_class(cls: Any) -> type[nn.Module]:
+    ours = _ReplicaParameterList if issubclass(cls, nn.ParameterList) else _ReplicaParameterDict
+    if issubclass(cls, ours):
+        return cls
+    return ours if cls in _PARAMETER_CONTAINERS else type(cls.__name__, (cls, ours), {})
+
+
 _replica_classes: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
 
 
 def _replica_class(module: nn.Module) -> type[nn.Module]:
-    """The module's class, unless that is tied to this one instance.
+    """The module's class, unless that would go wrong in a replica.
 
     Under `parametrize.cached()`, the class of a parametrized module files each value under the
     original's id, so all replicas would get the tensor of whichever came first.
     """
     cls = type(module)
+    if issubclass(cls, _PARAMETER_CONTAINERS):
+        cls = _container_class(cls)
     parametrizations = module._modules.get("parametrizations")
     if not isinstance(parametrizations, nn.ModuleDict):
         return cls
@@ -210,18 +276,16 @@ def _cached_per_replica(name: str, stock: property) -> property:
     return property(get, stock.fset)
 
 
-def compiled_backward_races(model: nn.Module) -> bool:
+def compiled_backward_races() -> bool:
     """Up to torch 2.13, all compiled backward functions of one pass enter one `Context`.
 
-    Entering it from two device threads at once raises "cannot enter context".
+    Entering it from two device threads at once raises "cannot enter context". Any function that a
+    model calls may be compiled, so this asks whether the process has compiled anything.
     """
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    if frames is None or not _SHARES_BACKWARD_CONTEXT:
+    if not _SHARES_BACKWARD_CONTEXT:
         return False
-    return any(
-        module._compiled_call_impl is not None or isinstance(module, frames.OptimizedModule)
-        for module in model.modules()
-    )
+    compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
+    return compiled is not None and bool(compiled.seen)
 
 
 def separate_backward_contexts(outputs: Iterable[Tensor]) -> None:

@@ -154,7 +154,8 @@ def test_compiled_modules_match(how, devices):
     assert set(graphs) == (set() if how == "around the wrapper" else set(devices))
 
 
-def test_compiled_backward_functions_may_run_at_the_same_time(devices):
+@pytest.mark.parametrize("compiled", ["module", "forward"])
+def test_compiled_backward_functions_may_run_at_the_same_time(compiled, devices):
     all_in_backward = threading.Barrier(4)
 
     def waiting(graph, example_inputs):
@@ -163,11 +164,11 @@ def test_compiled_backward_functions_may_run_at_the_same_time(devices):
     torch.compiler.reset()
     model, x = Calls(lambda self, x: self.layer(x).sin()).to(devices[0]), batch(devices[0])
     expected = torch.autograd.grad(model(x).sum(), model.layer.weight)
-    model.compile(
-        backend=aot_autograd(
-            fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=waiting
-        )
-    )
+    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=waiting)
+    if compiled == "module":
+        model.compile(backend=backend)
+    else:
+        model.forward = torch.compile(model.forward, backend=backend)
     total = devres.DataParallel(model)(x).sum()
     torch.testing.assert_close(torch.autograd.grad(total, model.layer.weight), expected)
 
