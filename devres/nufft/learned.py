@@ -98,8 +98,14 @@ class _Correlated(torch.autograd.Function):
         wants_x, wants_points, wants_weights = ctx.needs_input_grad[:3]
         by_x = normal(job, grad, points, weights, maps) if wants_x else None
         by_points = by_weights = None
-        spectrum = _cross_spectrum(job, x, grad, maps)
-        rows = _evaluate(job, spectrum, points, wants_points, wants_weights)
+        eps = recipe_for(2, job.settings, x.dtype, x.device, 1, 1).eps
+        for dtype in x.dtype, torch.complex128:
+            spectrum = _cross_spectrum(job, x.to(dtype), grad.to(dtype), maps)
+            rows = _evaluate(job, eps, spectrum, points, wants_points, wants_weights)
+            if dtype == torch.complex128 or _is_clear_of_rounding(
+                job, eps, spectrum, rows, weights, wants_points
+            ):
+                break
         if wants_weights:
             by_weights = rows.pop().to(weights.device, weights.dtype)
         if wants_points:
@@ -130,7 +136,7 @@ def _cross_spectrum(job: Job, x: Tensor, grad: Tensor, maps: Tensor | None) -> T
 
 
 def _evaluate(
-    job: Job, spectrum: Tensor, points: Tensor | None, slopes: bool, values: bool
+    job: Job, eps: float, spectrum: Tensor, points: Tensor | None, slopes: bool, values: bool
 ) -> list[Tensor]:
     """At the points, the slopes along each axis and then the values of h, as asked.
 
@@ -139,7 +145,6 @@ def _evaluate(
     Hermitian r were transformed, since that cut spreads the peak along an axis.
     """
     settings = job.settings
-    eps = recipe_for(2, settings, spectrum.dtype.to_complex(), spectrum.device, 1, 1).eps
     eps = max(eps / EXTRA_ACCURACY, _LEAST_EPS)
     doubled = Settings(tuple(spectrum.shape), eps, -settings.sign, True, None, settings.backend)
     job = dataclasses.replace(job, settings=doubled)
@@ -154,3 +159,21 @@ def _evaluate(
         both = derivatives.transform(job, 2, lags * factor, points) * settings.scale**2
         rows += torch.view_as_real(both).unbind(-1)[: len(pair)]
     return rows
+
+
+def _is_clear_of_rounding(
+    job: Job, eps: float, spectrum: Tensor, rows: list[Tensor], weights: Tensor | None, slopes: bool
+) -> bool:
+    """Whether single precision was enough. It is not where the points miss the spectrum's peak."""
+    if not can_run_directly(spectrum):  # batched, so that there is no one answer
+        return False
+    shape = job.settings.shape
+    with torch.no_grad():
+        level = float(spectrum.double().square().mean().sqrt()) * job.settings.scale**2
+        noise = torch.finfo(spectrum.dtype).eps * level
+        ones = torch.ones_like(rows[0])
+        checks = [(rows[-1], ones)] if len(rows) > slopes * len(shape) else []
+        if slopes:
+            factor = ones if weights is None else weights.cpu().double()
+            checks += [(torch.stack(rows[: len(shape)]) * factor, factor * math.hypot(*shape) / 2)]
+        return all(noise * gain.norm() <= eps * result.norm() for result, gain in checks)

@@ -76,3 +76,19 @@ def test_many_coils_are_correlated_and_faint_outer_points_keep_their_accuracy(ba
     assert exact[:, outer].abs().max() < 1e-4 * exact.abs().max()
     assert error(ours, exact) < 2e-4
     assert error(ours[:, outer], exact[:, outer]) < 1e-3
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_points_that_miss_the_image_s_peak_keep_their_gradients(always_correlate, wanted):
+    points, axis = random_points(2, 3000), torch.linspace(-1, 1, 64)
+    points = points[:, points.norm(dim=0) > 0.5]
+    image = torch.exp(-8 * (axis[:, None] ** 2 + axis**2))
+
+    def gradient(dtype, eps):
+        inputs = points.clone(), torch.ones(points.shape[1])
+        leaf = inputs[wanted].requires_grad_()
+        result = Nufft(inputs[0], (64, 64), eps=eps).normal(image.to(dtype), weights=inputs[1])
+        assert is_correlated(result) == (eps is None)
+        return torch.autograd.grad(result, leaf, image.to(dtype))[0]
+
+    assert error(gradient(torch.complex64, None), gradient(torch.complex128, 1e-12)) < 2e-4
