@@ -249,8 +249,8 @@ def _replica_class(module: nn.Module) -> type[nn.Module]:
     Under `parametrize.cached()`, the class of a parametrized module files each value under the
     original's id, so all replicas would get the tensor of whichever came first.
     """
-    cls = type(module)
-    if issubclass(cls, _PARAMETER_CONTAINERS):
+    cls: Any = type(module)
+    if isinstance(module, _PARAMETER_CONTAINERS):
         cls = _container_class(cls)
     parametrizations = module._modules.get("parametrizations")
     if not isinstance(parametrizations, nn.ModuleDict):
