@@ -31,7 +31,7 @@ class Builder:
     ) -> None:
         self._dtype = np.dtype(np.complex64 if dtype == torch.complex64 else np.complex128)
         self._library, self._threads, self._measure = library, threads, measure
-        self._buffers: list[Array] = []
+        self._allocated: list[Array] = []
         # Each step takes the GIL once, so many lanes need longer steps to keep out of its queue.
         self._block_nbytes = _BLOCK_NBYTES * threads * max(1, lanes // 2)
         self.nbytes = 0
@@ -40,7 +40,7 @@ class Builder:
         kinds: list[Callable[..., Convolution]] = [_Line, _Plane, _Volume]
         convolution = kinds[len(shape) - 1](self, shape)
         if self._measure:  # FFTW's trials have written over the padding
-            for buffer in self._buffers:
+            for buffer in self._allocated:
                 buffer.fill(0)
         return convolution
 
@@ -55,7 +55,7 @@ class Builder:
         """For a buffer that is read down its columns."""
         buffer = zero_rows(count, length, self._dtype)
         self.nbytes += count * buffer.strides[0]
-        self._buffers.append(buffer)
+        self._allocated.append(buffer)
         return buffer
 
     def array(self, shape: tuple[int, ...]) -> Array:
