@@ -25,7 +25,7 @@ from torch import nn
 from devres.parallel.cycles import ReplicaCycles
 from devres.parallel.pool_transfer import Courier, Parcel, has_streams, wait_for
 from devres.parallel.replicate import detached_replicas
-from devres.parallel.workers import Worker
+from devres.parallel.workers import Worker, wait_interruptibly
 
 CLOSED = "This Pool is closed. Read its results inside the `with` block, or make a new Pool."
 
@@ -56,9 +56,7 @@ class Task:
         return self._finished
 
     def result(self) -> Any:
-        if not self._finished:
-            with self._unfinished:
-                pass
+        wait_interruptibly(self._unfinished, self.is_finished)
         try:
             if self.error is not None:
                 raise self.error

@@ -24,6 +24,7 @@ from devres.parallel.pool_crew import Run, Task
 from devres.parallel.pool_links import Kind, Links, Message
 from devres.parallel.pool_transfer import Courier, Parcel, has_streams
 from devres.parallel.pool_wire import decode, decode_error, encode, encode_error
+from devres.parallel.workers import SIGNAL_POLL_SECONDS
 
 _BEFORE_ANY_BATCH = -1
 
@@ -70,8 +71,10 @@ class Ranks:
                 return self._early.pop(position)
         while self.lost is None:
             try:
-                item = self.links.inbox.get(block)
+                item = self.links.inbox.get(block, SIGNAL_POLL_SECONDS)
             except Empty:
+                if block:
+                    continue
                 return None
             if isinstance(item, Task):
                 return item

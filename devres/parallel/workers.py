@@ -18,7 +18,19 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+SIGNAL_POLL_SECONDS = 0.1
+
 _EXIT_PATIENCE_SECONDS = 5.0
+
+
+def wait_interruptibly(held: threading.Lock, is_done: Callable[[], bool]) -> None:
+    """Wait for the release of a lock, which comes after `is_done` turns true.
+
+    A signal that arrives just before the wait begins, or on another thread, does not end it.
+    """
+    while not is_done():
+        if held.acquire(timeout=SIGNAL_POLL_SECONDS):
+            held.release()
 
 
 class Job(Generic[T]):
@@ -66,8 +78,7 @@ class Job(Generic[T]):
         if self._pid != os.getpid():
             raise RuntimeError("This work was started before a fork; its thread is in the parent.")
         if timeout is None:
-            with self._running:
-                pass
+            wait_interruptibly(self._running, lambda: self._done)
         elif self._running.acquire(timeout=timeout):
             self._running.release()
         return self._done

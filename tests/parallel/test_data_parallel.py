@@ -254,14 +254,15 @@ def test_an_exit_in_a_replica_reaches_the_caller(devices):
     assert_matches_model_alone(wrapper.module, batch(devices[0]), wrapper)
 
 
-def test_ctrl_c_returns_at_once_and_the_next_call_gets_its_own_results(devices):
-    all_running, go_on = threading.Barrier(4), threading.Event()
+@pytest.mark.parametrize("receiver", [threading.main_thread, threading.current_thread])
+def test_ctrl_c_returns_at_once_and_the_next_call_gets_its_own_results(receiver, devices):
+    all_running, go_on, released = threading.Barrier(4), threading.Event(), []
 
     def body(self, x, interrupt=False):
         if interrupt:
             if all_running.wait(PATIENCE) == 0:
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            go_on.wait(PATIENCE)
+                signal.pthread_kill(receiver().ident, signal.SIGINT)
+            released.append(go_on.wait(PATIENCE))
         return self.layer(x)
 
     wrapper = devres.DataParallel(Calls(body).to(devices[0]))
@@ -274,6 +275,7 @@ def test_ctrl_c_returns_at_once_and_the_next_call_gets_its_own_results(devices):
         signal.signal(signal.SIGINT, previous)
         go_on.set()
     assert_matches_model_alone(wrapper.module, batch(devices[0]), wrapper)
+    assert released == [True] * 4  # by the caller, which therefore had not waited for them
 
 
 def test_callers_in_several_threads_get_their_own_results(devices):
