@@ -11,6 +11,7 @@ from devres.nufft import host
 
 Step = Callable[[], object]
 _ALIGNMENT = 64
+_LONGEST_PATIENT_FFT = 512
 
 
 @functools.cache
@@ -32,7 +33,7 @@ def plan_fft(
         import pyfftw
 
         direction = "FFTW_BACKWARD" if inverse else "FFTW_FORWARD"
-        effort = "FFTW_MEASURE" if measure else "FFTW_ESTIMATE"
+        effort = _measuring_effort(source, out, threads) if measure else "FFTW_ESTIMATE"
         with host.planning:
             plan = pyfftw.FFTW(source, out, (1,), direction, (effort,), threads)
         step: Step = plan.execute
@@ -44,6 +45,13 @@ def plan_fft(
     function, norm = (torch.fft.ifft, "forward") if inverse else (torch.fft.fft, "backward")
     given, wanted = torch.from_numpy(source), torch.from_numpy(out)
     return lambda: wanted.copy_(function(given, norm=norm))
+
+
+def _measuring_effort(source: np.ndarray, out: np.ndarray, threads: int) -> str:
+    """Only FFTW's patient search finds how to read down columns as fast as along rows."""
+    is_strided = max(source.strides[1], out.strides[1]) > source.itemsize
+    is_affordable = threads == 1 and source.shape[1] <= _LONGEST_PATIENT_FFT
+    return "FFTW_PATIENT" if is_strided and is_affordable else "FFTW_MEASURE"
 
 
 def zero_rows(rows: int, length: int, dtype: np.dtype) -> np.ndarray:

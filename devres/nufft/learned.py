@@ -122,8 +122,8 @@ def _cross_spectrum(job: Job, x: Tensor, grad: Tensor, maps: Tensor | None) -> T
     def spectrum(image: Tensor, coil: Tensor | None) -> Tensor:
         image = image if coil is None else image * coil
         image = torch.fft.fftshift(image) if job.settings.fft_order else image
-        for axis, size in enumerate(padded):
-            image = torch.fft.fft(image, size, axis)
+        for size in reversed(padded):  # each axis in turn as the last, where FFTs are quickest
+            image = torch.fft.fft(image.contiguous(), size).movedim(-1, 0)
         return torch.view_as_real(image)
 
     total = None

@@ -12,8 +12,8 @@ from devres.nufft.convolution import Builder
 from devres.nufft.ffts import fastest_library
 
 _LEAST_PIXELS_PER_THREAD = 2**14
-# Letting FFTW try out its algorithms gains up to a fifth. It waits until the work done has taken
-# about as long as the trials will, and is left out where they would be pointless or endless.
+# Letting FFTW try out its algorithms gains up to a third, and takes a second or a few. It waits
+# until the work looks like an iteration, and is left out where it would be pointless or endless.
 _PIXELS_BEFORE_MEASURING = 10**7
 _LEAST_PIXELS_TO_MEASURE, _LONGEST_AXIS_TO_MEASURE = 2**12, 2**12
 
