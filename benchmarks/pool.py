@@ -8,7 +8,7 @@ Overhead: wall time on simulated devices, so it is host time and says nothing ab
 Both rivals get the same batches on the host, run without gradients, and deliver to the host.
 Rivals take turns, and each figure is the fastest of several rounds, with their results compared.
 The sweep over devices runs one tiny layer, so its threads do little but pass the GIL between cores.
-That cost levels off at a few threads; 16 devices against 4 shows whether anything else grows.
+It is repeated with all threads on one core (Linux), which leaves the host's own work.
 
 CPU workers: wall time of conjugate-gradient reconstructions with warm plans and one thread each.
 It needs two idle cores. The two independent processes do half of the frames each, started together.
@@ -24,6 +24,7 @@ import os
 import resource
 import sys
 import tempfile
+import threading
 import time
 
 import torch
@@ -135,12 +136,19 @@ def time_against_device_count(devices):
     with contextlib.ExitStack() as stack:
         pools = [stack.enter_context(devres.Pool(nn.Linear(8, 8), devices[:n])) for n in counts]
         calls = [lambda pool=pool: list(pool.map(batches, progress=False)) for pool in pools]
-        times = [total / len(batches) for total in fastest(calls, rounds=5)]
-    detail = " ".join(f"{each * 1e6:.0f}" for each in times) + " us"
-    ratio = max(times) / times[0]
-    report("A batch on 1, 2, 4, 8, 16 devices: worst / one", detail, ratio, "<= 1.3", ratio <= 1.3)
-    ratio = times[-1] / times[2]
-    report("  16 devices / 4", "", ratio, "<= 1.3", ratio <= 1.3)
+
+        def sweep(what):
+            times = [total / len(batches) for total in fastest(calls, rounds=5)]
+            detail = " ".join(f"{each * 1e6:.0f}" for each in times) + " us"
+            ratio = max(times) / times[0]
+            report(what, detail, ratio, "<= 1.3", ratio <= 1.3)
+
+        sweep("A batch on 1, 2, 4, 8, 16 devices: worst / one")
+        if hasattr(os, "sched_setaffinity"):
+            core = min(os.sched_getaffinity(0))
+            for thread in threading.enumerate():
+                os.sched_setaffinity(thread.native_id, {core})
+            sweep("  the same on one core")
 
 
 class Reconstruction(nn.Module):

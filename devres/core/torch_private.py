@@ -1,4 +1,4 @@
-"""Every private name of torch's that the core relies on. Checked on torch 2.11, 2.13, 2.14 and 2.16."""
+"""The private torch names that the core uses. Checked on torch 2.11, 2.13, 2.14 and 2.16."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
