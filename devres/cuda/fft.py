@@ -96,7 +96,7 @@ class FFT(DeviceResource):
                 f"FFT: the last axes must have the shape {shape}, but the tensor's shape is "
                 f"{tuple(x.shape)}. Batch axes go first."
             )
-        power = _powers(self.norm)[inverse]
+        power = _powers(self.norm)[int(inverse)]  # torch 2.11 cannot compile a bool index
         if x.numel() == 0:  # which torch.fft refuses
             return x.to(_complex_dtype(x.dtype)).clone()
         if _suits_cufft(x):
