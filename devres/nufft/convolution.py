@@ -33,7 +33,7 @@ class Builder:
         self._library, self._threads, self._measure = library, threads, measure
         self._allocated: list[Array] = []
         # Each step takes the GIL once, so many lanes need longer steps to keep out of its queue.
-        self._block_nbytes = _BLOCK_NBYTES * threads * max(1, lanes // 2)
+        self._block_nbytes = _BLOCK_NBYTES * threads * lanes
         self.nbytes = 0
 
     def convolution(self, shape: tuple[int, ...]) -> Convolution:
