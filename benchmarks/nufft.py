@@ -6,11 +6,13 @@ Method. All data is complex64. Every measurement has a process of its own, since
 process-wide. Each rival is tried at several settings, and its fastest counts. Each setting, and
 devres, gets the loosest tolerance at which both A and AᴴWA of white noise are within 1.5e-4 of
 double-precision results.
-"Cold" is construction and the first run, imports apart; for a rival, at the
-setting that is quickest from cold. "Warm" is the fastest of at least two runs: for devres after
-30 calls of the operator, for the rivals, which do not adapt, after one run. "Set-up" is cold less
-warm. One thread is timed in CPU time, two in wall time. "Peak" is the rise in peak resident
-memory (Linux), at the setting that is fastest warm. The chart goes to out/nufft.png.
+
+"Cold" is construction and the first run, imports apart; for a rival, at the setting that is
+quickest from cold. "Warm" is the fastest of at least two runs: for devres after 30 calls of the
+operator, for the rivals, which do not adapt, after one run. "Set-up" is cold less warm, and so
+lacks devres's later search for FFT plans. One thread is timed in CPU time, two in wall time. "Peak"
+is the rise in peak resident memory (Linux), at the setting that is fastest warm. The chart goes to
+out/nufft.png.
 """
 
 import importlib
