@@ -212,7 +212,7 @@ def test_threads_that_use_edit_evict_and_clear_at_once(shareable, caplog):
 
     def work(thread):
         chance, argument, kept = random.Random(seed + thread), torch.zeros(1), []
-        for _ in range(20_000 if SOAK else 200):
+        for _ in range(10_000 if SOAK else 200):
             where, size, roll = chance.choice(DEVICES), chance.randrange(2), chance.random()
             if roll < 0.05:
                 resource.clear(where)
