@@ -4,7 +4,7 @@
 
 namespace devres {
 
-PyObject *entry_type, *shelf_type, *cache_type;
+PyObject* entry_type;
 
 namespace {
 
@@ -137,12 +137,11 @@ bool CurrentStream::read(Shelf* shelf) {
 }
 
 bool add_cache_types(PyObject* module) {
-  return (entry_type = add_base<Entry>(module, "devres._native.Entry", create_entry, entry_members,
-                                       entry_methods)) &&
-         (shelf_type =
-              add_base<Shelf>(module, "devres._native.Shelf", create_shelf, shelf_members)) &&
-         (cache_type =
-              add_base<Cache>(module, "devres._native.Cache", create_cache, cache_members));
+  entry_type =
+      add_base<Entry>(module, "devres._native.Entry", create_entry, entry_members, entry_methods);
+  return entry_type &&
+         add_base<Shelf>(module, "devres._native.Shelf", create_shelf, shelf_members) &&
+         add_base<Cache>(module, "devres._native.Cache", create_cache, cache_members);
 }
 
 }  // namespace devres

@@ -77,7 +77,7 @@ struct Cache {
   void release_hidden() { shortcuts.free(); }
 };
 
-extern PyObject *entry_type, *shelf_type, *cache_type;
+extern PyObject* entry_type;
 bool add_cache_types(PyObject* module);
 
 struct CurrentStream {
