@@ -14,6 +14,13 @@ _MAX_MISSED_TURNS = 2
 _MAX_STEPS = 20_000
 
 
+class _ThreadState(threading.local):
+    is_untraced = False
+
+
+_this_thread = _ThreadState()
+
+
 class Turns:
     """Two threads, 0 and 1, hand over after every line of Python and every call into C."""
 
@@ -25,17 +32,22 @@ class Turns:
 
     def run(self, me: int, call: Callable[[], Result]) -> Result:
         def on_event(frame: Any, event: str, value: Any) -> Any:
+            if _this_thread.is_untraced:
+                return None
             if event in ("line", "c_return"):
                 self._hand_over(me)
             return on_event
 
         tracer, profiler = sys.gettrace(), sys.getprofile()
-        self._hand_over(me)
+        _this_thread.is_untraced = True
         sys.settrace(on_event)
         sys.setprofile(on_event)
         try:
+            self._hand_over(me)  # so both are tracing before either starts
+            _this_thread.is_untraced = False
             return call()
         finally:
+            _this_thread.is_untraced = True
             sys.setprofile(profiler)
             sys.settrace(tracer)
             with self._changed:
@@ -70,11 +82,9 @@ def in_threads(count: int, work: Callable[[int], Result]) -> list[Result]:
 
 def untraced(call: Callable[..., Result], *args: Any) -> Result:
     """Make a call as one step, without handing over."""
-    tracer, profiler = sys.gettrace(), sys.getprofile()
-    sys.setprofile(None)
-    sys.settrace(None)
+    # By a flag: on Python 3.13, switching one thread's tracing makes the other lose events.
+    previous, _this_thread.is_untraced = _this_thread.is_untraced, True
     try:
         return call(*args)
     finally:
-        sys.settrace(tracer)
-        sys.setprofile(profiler)
+        _this_thread.is_untraced = previous

@@ -1,4 +1,4 @@
-"""Every private torch name that devres.testing uses. Checked on torch 2.11, 2.13 and 2.14."""
+"""Every private torch name that devres.testing uses. Checked on torch 2.11, 2.13, 2.14, 2.16."""
 
 import types
 from collections.abc import Callable, Sequence
