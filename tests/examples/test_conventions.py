@@ -13,6 +13,11 @@ pytestmark = pytest.mark.parametrize("shape", [(12,), (9, 12), (8, 7, 6)], ids=s
 
 COILS, COUNT = 3, 40
 
+# mri-nufft imports torchkbnufft wherever that is installed.
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="torchkbnufft cannot be imported with this torch"
+)
+
 
 @pytest.fixture(scope="module")
 def page():
@@ -38,6 +43,7 @@ def assert_within(tolerance, ours, theirs):
     assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
+@needs_torchscript
 @pytest.mark.parametrize("norm", [None, "ortho"])
 def test_torchkbnufft(page, points, shape, norm):
     kb = pytest.importorskip("torchkbnufft")
@@ -74,6 +80,7 @@ def test_pytorch_finufft(page, points, shape):
     assert_within(1e-8, page.type2(points, targets, sign=1, fft_order=False), expected)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:Samples will be rescaled")
 def test_mri_nufft(page, points, shape):
     finufft_operator = pytest.importorskip("mrinufft").get_operator("finufft")
