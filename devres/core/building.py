@@ -97,7 +97,7 @@ def _update(shelf: Shelf, entry: Entry) -> bool:
 
 def _find_donor(shelf: Shelf, entry: Entry) -> Entry | None:
     """An idle plan that is outdated, or that the new one would push out anyway."""
-    idle = sorted((other for other in shelf.live() if other.is_idle), key=lambda e: e.last_used)
+    idle = shelf.idle()
     candidates = [other for other in idle if other.outdated]
     if len(idle) >= shelf.max_plans:
         candidates += idle[:1]

@@ -75,6 +75,11 @@ class Shelf(_native.Shelf):
         """The entries that a lookup can find."""
         return [entry for entry in self.entries.copy() if entry.stage <= Stage.READY]
 
+    def idle(self) -> list[Entry]:
+        """The least recently used comes first."""
+        entries = (entry for entry in self.entries.copy() if entry.is_idle)
+        return sorted(entries, key=lambda entry: entry.last_used)
+
     def retired(self) -> list[Entry]:
         return [entry for entry in self.entries.copy() if entry.stage == Stage.RETIRED]
 

@@ -28,7 +28,7 @@ def settle(shelf: Shelf, entry: Entry) -> None:
 def enforce_limits(shelf: Shelf) -> None:
     plans = [entry for entry in shelf.live() if entry.plan is not None and not entry.captured]
     if len(plans) > shelf.max_plans and _watch(plans, shelf.device):
-        idle = sorted((entry for entry in plans if entry.is_idle), key=lambda e: e.last_used)
+        idle = shelf.idle()
         for entry in idle[: max(0, len(idle) - shelf.max_plans)]:
             _evict(shelf, entry, max_plans_remedy(shelf))
     enforce_budget(shelf.device)

@@ -124,8 +124,8 @@ def _of_an_earlier_step(shelf: Shelf, resource: Any, args: tuple[object, ...]) -
     What is computed from parameters, as a replica's are, is a new tensor in each training step. No
     edit is ever seen, so without this each step would leave a plan behind.
     """
-    for entry in sorted(shelf.live(), key=lambda entry: entry.last_used):
-        is_orphan = entry.is_idle and any(source() is None for source in entry.key.learned)
+    for entry in shelf.idle():
+        is_orphan = any(source() is None for source in entry.key.learned)
         if is_orphan and keys.matches(entry.key, resource, args, keys.Check.LAYOUT):
             return [entry]
     return []
