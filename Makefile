@@ -2,7 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTENSION := devres/_native.abi3.so
-NATIVE_SOURCES := $(wildcard csrc/*.cpp csrc/*.h csrc/cuda/*.cpp csrc/cuda/*.h)
+# One command builds this too, so EXTENSION stands for both.
+CONVOLUTION := devres/nufft/_convolution.abi3.so
+NATIVE_SOURCES := $(wildcard $(foreach folder,csrc csrc/cuda csrc/convolution,$(folder)/*.cpp $(folder)/*.h))
 BENCHMARKS := lookup data_parallel pool nufft
 # With an NVIDIA GPU, the demo gets cuFINUFFT too.
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '-e .[cuda13]')
@@ -50,7 +52,7 @@ test-matrix: dist
 	tests/release/matrix $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* build dist out $(EXTENSION)
+	rm -rf .venv .venv-* build dist out $(EXTENSION) $(CONVOLUTION)
 
 .venv/demo.stamp: requirements/demo.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Builds the extension against CPython's limited API: one wheel for every Python and torch."""
+"""Builds the extensions against CPython's limited API: one wheel for every Python and torch."""
 
 import sys
 from pathlib import Path
@@ -32,18 +32,24 @@ class BuildWithRunTimeSources(build_py):
                 self.copy_file(path, str(target))
 
 
-native = Extension(
-    "devres._native",
-    sources=files("csrc/*.cpp", "csrc/cuda/*.cpp"),
-    depends=files("csrc/*.h", "csrc/cuda/*.h"),
-    language="c++",
-    py_limited_api=True,
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=FLAGS,
-)
+def extension(name: str, folders: list[str], flags: list[str]) -> Extension:
+    return Extension(
+        name,
+        sources=files(*(f"{folder}/*.cpp" for folder in folders)),
+        depends=files("csrc/capi.h", *(f"{folder}/*.h" for folder in folders)),
+        language="c++",
+        py_limited_api=True,
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        extra_compile_args=FLAGS + flags,
+    )
+
 
 setup(
-    ext_modules=[native],
+    ext_modules=[
+        extension("devres._native", ["csrc", "csrc/cuda"], []),
+        # Many Pythons build extensions with -O2, at which GCC leaves these loops unvectorised.
+        extension("devres.nufft._convolution", ["csrc/convolution"], ["-O3"]),
+    ],
     cmdclass={"build_py": BuildWithRunTimeSources},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

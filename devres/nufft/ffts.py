@@ -1,17 +1,28 @@
 """One-dimensional FFTs between fixed host buffers, by the fastest library installed."""
 
+import ctypes
 import functools
 import importlib
+import re
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from devres.nufft import host
 
-Step = Callable[[], object]
+# A Python function, or the address of a C function and the plan to call it with.
+Step = Callable[[], object] | tuple[int, object]
 _ALIGNMENT = 64
-_LONGEST_PATIENT_FFT = 512
+# The methods that pyFFTW offers to Cython programs, up to the one that is needed here.
+_CYTHON_METHODS = [
+    "cpdef update_arrays",
+    "cdef _update_arrays",
+    "cpdef execute",
+    "cdef fftw_exe get_fftw_exe",
+    "cdef void execute_nogil(self) noexcept nogil",
+]
 
 
 @functools.cache
@@ -25,6 +36,31 @@ def fastest_library() -> str:
     return "torch"
 
 
+def runs_without_gil(library: str) -> bool:
+    return library == "pyfftw" and _pyfftw_entry() is not None
+
+
+@functools.cache
+def _pyfftw_entry() -> int | None:
+    """The address of `FFTW.execute_nogil`, found as Cython finds it: by its place in the .pxd."""
+    import pyfftw
+
+    try:
+        declarations = Path(pyfftw.__file__).with_name("pyfftw.pxd").read_text("utf-8")
+        table = pyfftw.FFTW.__pyx_vtable__
+    except (OSError, AttributeError):
+        return None
+    body = declarations.partition("\ncdef class FFTW:\n")[2]
+    methods = re.findall(r"^ +(cp?def [^#\n]*\(.*)", body, re.MULTILINE)[: len(_CYTHON_METHODS)]
+    if len(methods) < len(_CYTHON_METHODS) or not all(
+        map(str.startswith, methods, _CYTHON_METHODS)
+    ):
+        return None
+    kind = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    address: int = kind(("PyCapsule_GetPointer", ctypes.pythonapi))(table, None)[len(methods) - 1]
+    return address
+
+
 def plan_fft(
     library: str, source: np.ndarray, out: np.ndarray, *, inverse: bool, threads: int, measure: bool
 ) -> Step:
@@ -33,10 +69,11 @@ def plan_fft(
         import pyfftw
 
         direction = "FFTW_BACKWARD" if inverse else "FFTW_FORWARD"
-        effort = _measuring_effort(source, out, threads) if measure else "FFTW_ESTIMATE"
+        effort = "FFTW_MEASURE" if measure else "FFTW_ESTIMATE"
         with host.planning:
             plan = pyfftw.FFTW(source, out, (1,), direction, (effort,), threads)
-        step: Step = plan.execute
+        entry = _pyfftw_entry()
+        step: Step = plan.execute if entry is None else (entry, plan)
         return step
     if library == "ducc0":
         from ducc0 import fft
@@ -45,13 +82,6 @@ def plan_fft(
     function, norm = (torch.fft.ifft, "forward") if inverse else (torch.fft.fft, "backward")
     given, wanted = torch.from_numpy(source), torch.from_numpy(out)
     return lambda: wanted.copy_(function(given, norm=norm))
-
-
-def _measuring_effort(source: np.ndarray, out: np.ndarray, threads: int) -> str:
-    """Only FFTW's patient search finds how to read down columns as fast as along rows."""
-    is_strided = max(source.strides[1], out.strides[1]) > source.itemsize
-    is_affordable = threads == 1 and source.shape[1] <= _LONGEST_PATIENT_FFT
-    return "FFTW_PATIENT" if is_strided and is_affordable else "FFTW_MEASURE"
 
 
 def zero_rows(rows: int, length: int, dtype: np.dtype) -> np.ndarray:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -44,36 +44,6 @@ def thread_count() -> int:
         return 1
     _used_threads = True
     return count
-
-
-def in_parallel(work: Callable[[int], None], count: int) -> None:
-    """Run `work(0)` to `work(count - 1)` in threads that end with the call.
-
-    Not in an executor, which refuses work once the main thread has finished. If this raises,
-    as on Ctrl-C, some of the work may still be running.
-    """
-    errors: list[BaseException] = []
-
-    def run(index: int) -> None:
-        try:
-            work(index)
-        except BaseException as error:
-            errors.append(error)
-
-    threads = []
-    for index in range(1, count):
-        thread = threading.Thread(target=run, args=(index,), name="devres-nufft")
-        try:
-            thread.start()
-            threads.append(thread)
-        except RuntimeError:  # no more threads are to be had
-            work(index)
-    if count:
-        work(0)
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
 
 
 def has_memory(nbytes: float) -> bool:

@@ -78,7 +78,7 @@ def _is_worth_correlating(
         recipe.eps >= _LEAST_EPS
         and max(shape) <= _LONGEST_AXIS
         and images * costs.gradient_saving_per_image > costs.gradient
-        and has_room_to_double(recipe, x, points, weights, images)
+        and has_room_to_double(recipe, x, points, weights)
         and host.has_memory(_BYTES_PER_PADDED_MODE * math.prod(padded_shape(shape)))
     )
 

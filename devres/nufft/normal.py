@@ -9,6 +9,7 @@ from torch import Tensor
 
 import devres
 from devres.nufft import backends, host
+from devres.nufft.convolution import layout_for
 from devres.nufft.costs import Costs, estimate
 from devres.nufft.job import Pin, is_capturing, plain_values, run_transform
 from devres.nufft.recipe import Recipe, recipe_for
@@ -18,12 +19,10 @@ from devres.nufft.toeplitz import (
     History,
     Tally,
     convolve_with_torch,
-    kernel_dtype,
     padded_shape,
     source_nbytes,
 )
 from devres.nufft.transform import is_out_of_memory
-from devres.nufft.workspace import layout_for
 
 # Elements of work memory per chunk of coils. A device needs large chunks to be kept busy.
 _HOST_CHUNK, _DEVICE_CHUNK = 2**15, 2**24
@@ -55,7 +54,7 @@ def run_normal(
     costs, history = estimate(shape, count, recipe.eps, recipe.backend), store.history[x.device]
     if history.calls_to_do_without > 0:
         history.calls_to_do_without -= 1
-    elif costs.saving_per_image > 0 and has_room_to_double(recipe, x, points, weights, images):
+    elif costs.saving_per_image > 0 and has_room_to_double(recipe, x, points, weights):
         with store.tallies.use(x, shape, points, weights) as (tally, snapshot, leases, _):
             pin.keep(snapshot)
         if _wants_kernel(history, tally, costs, x, shape, images):
@@ -64,7 +63,7 @@ def run_normal(
                 if key not in leases:
                     leases[key] = store.kernels.use(x, *key, points, weights)
                 with leases[key] as (kernel, _):
-                    return _by_kernel(store, settings, kernel, x, maps, images)
+                    return _by_kernel(store, settings, kernel, x, maps)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -81,9 +80,7 @@ def run_normal(
     return _in_chunks(by_transforms, x, maps, shape, count + math.prod(shape))
 
 
-def has_room_to_double(
-    recipe: Recipe, x: Tensor, points: Tensor, weights: Tensor | None, images: int
-) -> bool:
+def has_room_to_double(recipe: Recipe, x: Tensor, points: Tensor, weights: Tensor | None) -> bool:
     """Whether the limits and the budget allow work on the doubled grid."""
     shape = recipe.shape
     size = math.prod(padded_shape(shape))
@@ -92,9 +89,9 @@ def has_room_to_double(
     budget = devres.registry.budget(x.device)
     if budget is None:
         return True
-    nbytes = size * kernel_dtype(shape, x.dtype, x.device).itemsize
+    nbytes = size * x.dtype.to_real().itemsize
     if x.is_cpu:
-        nbytes += layout_for(shape, x.dtype, images).nbytes
+        nbytes += layout_for(shape, x.dtype, x.numel() // math.prod(shape)).nbytes
     return bool(nbytes + 2 * source_nbytes(points, weights) <= budget)
 
 
@@ -122,7 +119,7 @@ def _wants_kernel(
 
 
 def _by_kernel(
-    store: Store, settings: Settings, kernel: Tensor, x: Tensor, maps: Tensor | None, images: int
+    store: Store, settings: Settings, kernel: Tensor, x: Tensor, maps: Tensor | None
 ) -> Tensor:
     shape, fft_order = settings.shape, settings.fft_order
     if not x.is_cpu:
@@ -130,10 +127,11 @@ def _by_kernel(
         return _in_chunks(convolve, x, maps, shape, kernel.numel())
     host.require_memory(x.nbytes, "The result of `normal`")
     out = x.new_empty(x.shape)
-    with store.workspaces.use(x, layout_for(shape, x.dtype, images)) as workspace:
+    images = x.numpy().reshape(-1, *shape)
+    with store.workspaces.use(x, layout_for(shape, x.dtype, len(images))) as workspace:
         workspace.apply(
             kernel.numpy(),
-            x.numpy().reshape(-1, *shape),
+            images,
             None if maps is None else maps.numpy(),
             out.numpy().reshape(-1, *shape),
             fft_order,

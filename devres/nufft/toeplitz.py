@@ -7,6 +7,7 @@ t[-m] is the conjugate of t[m], the factor is real.
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,40 +23,38 @@ from devres.nufft.transform import Transform, is_out_of_memory
 # for a smooth image and no points near the origin.
 EXTRA_ACCURACY = 100
 
-# NumPy multiplies by a complex array twice as fast as by a real one, while it stays in cache.
-_MOST_COMPLEX_KERNEL_SIZE = 2**19
+# Lengths with one of these odd parts take FFTW half the time per operation of other lengths. They
+# are worth a grid that is larger by this factor.
+_FAST_ODD_PARTS, _MOST_GROWTH = (1, 3, 5), 1.45
 
 
 @functools.lru_cache(maxsize=256)
 def padded_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(2 * _smooth_size(size) for size in shape)
+    def half_length(size: int) -> int:
+        exponents = range(size.bit_length() + 1)
+        smooth = _first_multiple(size, [3**i * 5**j for i in exponents for j in exponents])
+        fast = _first_multiple(size, _FAST_ODD_PARTS)
+        return fast if (fast / smooth) ** len(shape) <= _MOST_GROWTH else smooth
+
+    return tuple(2 * half_length(size) for size in shape)
 
 
-def _smooth_size(least: int) -> int:
-    """The first size from `least` on with no prime factor above 5, which FFTs are fastest on."""
-    exponents = range(least.bit_length() + 1)
-    odd_parts = (3**threes * 5**fives for threes in exponents for fives in exponents)
+def _first_multiple(least: int, odd_parts: Iterable[int]) -> int:
+    """The first number from `least` on that is one of `odd_parts` times a power of two."""
     return min(odd << ((least - 1) // odd).bit_length() for odd in odd_parts)
-
-
-def kernel_dtype(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    small = device.type == "cpu" and math.prod(padded_shape(shape)) <= _MOST_COMPLEX_KERNEL_SIZE
-    return dtype if small else dtype.to_real()
 
 
 def build_kernel(recipe: Recipe, scale: float, points: Tensor, weights: Tensor | None) -> Tensor:
     """The factor in Fourier space, for unnormalised FFTs in both directions.
 
-    `recipe` is that of the operator's type 2 transform. On the CPU the last two axes are
-    swapped, which is the order in which `convolution` meets them.
+    `recipe` is that of the operator's type 2 transform. On the CPU the axes are reversed,
+    which is the order in which the convolution meets them.
     """
     device, shape = points.device, recipe.shape
-    dtype = kernel_dtype(shape, recipe.dtype, device)
     points = torch.atleast_2d(points.cpu() if recipe.on_host else points)
     check_finite(points)
-    if device.type == "cpu" and len(shape) > 1:
-        shape = (*shape[:-2], shape[-1], shape[-2])
-        points = torch.cat([points[:-2], points[-2:].flip(0)])
+    if device.type == "cpu":
+        shape, points = shape[::-1], points.flip(0)
     padded = padded_shape(shape)
     if points.is_cpu:
         host.require_memory(2 * math.prod(padded) * recipe.dtype.itemsize, "The Toeplitz kernel")
@@ -76,7 +75,7 @@ def build_kernel(recipe: Recipe, scale: float, points: Tensor, weights: Tensor |
         transform.close()
     lags = torch.fft.fftshift(lags, -1)
     kernel: Tensor = torch.fft.irfftn(lags, s=padded)
-    return kernel.to(dtype).contiguous().to(device)
+    return kernel.contiguous().to(device)
 
 
 class Kernel(NamedTuple):

@@ -7,11 +7,12 @@ import torch
 
 import devres
 from devres.nufft import Nufft, host
+from devres.nufft.convolution import layout_for
 from devres.nufft.recipe import recipe_for
 from devres.nufft.settings import Settings
 from devres.nufft.toeplitz import NormalTallies, ToeplitzKernels
 from devres.nufft.transform import NufftPlans
-from devres.nufft.workspace import ToeplitzWorkspaces, layout_for
+from devres.nufft.workspace import ToeplitzWorkspaces
 from tests.nufft.reference import direct_normal, error, random_data, random_points
 from tests.support import run_python
 
@@ -77,8 +78,8 @@ def test_forked_children_compute_after_a_multithreaded_parent():
     if (child := os.fork()) == 0:
         import signal
         signal.alarm(30)
-        results = [op.adjoint(op(x)) for op in ops]
-        os._exit(any(error(ours, theirs[0]) > 2e-4 for ours, theirs in zip(results, expected)))
+        errors = [max(map(error, compute(op), wanted)) for op, wanted in zip(ops, expected)]
+        os._exit(max(errors) > 2e-4)
     assert os.waitpid(child, 0)[1] == 0
 
     assert max(map(error, compute(ops[0]), expected[0])) < 1e-5

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import devres
-from devres.nufft import Nufft, convolution, host, normal, toeplitz, workspace
+from devres.nufft import Nufft, convolution, ffts, host, normal, toeplitz, workspace
 from devres.nufft.costs import Costs
 from tests.nufft.reference import direct_normal, error, random_data, random_points, total
 
@@ -41,8 +41,7 @@ def test_every_fft_library_convolves_right(
     library, shape, dtype, fft_order, monkeypatch, always_by_kernel
 ):
     pytest.importorskip(library)
-    monkeypatch.setattr(workspace, "fastest_library", lambda: library)
-    monkeypatch.setattr(convolution, "_BLOCK_NBYTES", 1)
+    monkeypatch.setattr(ffts, "fastest_library", lambda: library)
     op = Nufft(random_points(len(shape), 500), shape, fft_order=fft_order)
     weights, maps = random_points(500) + 2, random_data(3, *shape, dtype=dtype)
     x = random_data(2, *shape, dtype=dtype, seed=3)
@@ -59,8 +58,8 @@ def test_every_fft_library_convolves_right(
 @pytest.mark.parametrize(("images", "coils"), [(1, 0), (5, 0), (1, 2), (1, 7), (4, 2), (3, 1)])
 def test_threads_divide_images_and_coils(shape, images, coils, monkeypatch, always_by_kernel):
     monkeypatch.setattr(host, "thread_count", lambda: 3)
-    monkeypatch.setattr(workspace, "_LEAST_PIXELS_PER_THREAD", 1)
-    monkeypatch.setattr(convolution, "_LEAST_SIZE_PER_THREAD", 1)
+    monkeypatch.setattr(convolution, "_LEAST_PIXELS_PER_THREAD", 1)
+    monkeypatch.setattr(convolution, "_LEAST_SIZE_PER_FFT_THREAD", 1)
     op, x = (
         Nufft(random_points(len(shape), 200), shape, fft_order=True),
         random_data(images, *shape),
@@ -213,22 +212,20 @@ def test_density_weights_stay_positive_beside_a_dense_cluster():
     assert weights[-2:].tolist() == pytest.approx([1 / 16] * 2, rel=0.05)
 
 
-def test_an_interrupted_call_s_threads_cannot_disturb_the_next(monkeypatch, always_by_kernel):
-    monkeypatch.setattr(host, "thread_count", lambda: 2)
-    monkeypatch.setattr(workspace, "_LEAST_PIXELS_PER_THREAD", 1)
+def test_ctrl_c_while_fftw_measures_leaves_the_operator_usable(monkeypatch, always_by_kernel):
+    pytest.importorskip("pyfftw")
+    monkeypatch.setattr(workspace, "_LEAST_PIXELS_TO_MEASURE", 0)
+    monkeypatch.setattr(workspace, "_PIXELS_BEFORE_MEASURING", 1)
     op, x = Nufft(random_points(2, 200), SHAPE), random_data(2, *SHAPE)
-    apply, abandoned, reused = workspace._Lane.apply, [], []
+    op.normal(x)
 
-    def interrupt(lane, *args):
-        abandoned.append(lane)
+    def interrupt(*args, **kwargs):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(workspace._Lane, "apply", interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ffts, "plan_fft", interrupt)
         op.normal(x)
-    monkeypatch.setattr(workspace._Lane, "apply", lambda *a: (reused.append(a[0]), apply(*a)))
     assert error(op.normal(x), exact_normal(op, x)) < 2e-4
-    assert abandoned[0] not in reused
     assert total(op, "leased") == 0
 
 
@@ -242,5 +239,5 @@ def test_fftw_measures_only_after_enough_work_and_keeps_the_padding(
     op, x = Nufft(random_points(len(shape), 100), shape), random_data(*shape)
     for expected in False, False, True, True:
         assert error(op.normal(x), exact_normal(op, x)) < 2e-4
-        with op.plans.workspaces.use(x, workspace.layout_for(shape, x.dtype, 1)) as plan:
+        with op.plans.workspaces.use(x, convolution.layout_for(shape, x.dtype, 1)) as plan:
             assert plan.is_measured == expected

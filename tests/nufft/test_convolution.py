@@ -1,0 +1,271 @@
+"""The CPU's convolution on its own, with random kernels, against NumPy's FFT of the whole grid."""
+
+import math
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from devres.nufft import _convolution, convolution, ffts, host, workspace
+from devres.nufft.convolution import Layout, layout_for, make_lanes
+from devres.nufft.toeplitz import padded_shape
+from devres.nufft.workspace import Workspace
+
+SHAPES = [(1,), (301,), (1, 7), (9, 1), (37, 50), (5, 1, 1), (1, 1, 3), (11, 14, 17)]
+
+
+def problem(shape, batch, coils, dtype=torch.complex64):
+    seed = torch.Generator().manual_seed(0)
+    kernel = torch.randn(padded_shape(shape)[::-1], dtype=dtype.to_real(), generator=seed)
+    data = torch.randn(batch + coils, *shape, dtype=dtype, generator=seed).numpy()
+    return kernel.numpy(), data[:batch], data[batch:] if coils else None
+
+
+def expected(kernel, images, maps, fft_order):
+    shape, axes = images.shape[1:], tuple(range(-kernel.ndim, 0))
+    maps = np.ones((1, *shape)) if maps is None else maps
+    coils = images[:, None].astype(complex) * maps
+    coils = np.fft.fftshift(coils, axes) if fft_order else coils
+    spectra = np.fft.fftn(coils, kernel.T.shape, axes) * kernel.T
+    coils = np.fft.ifftn(spectra, axes=axes, norm="forward")[(..., *map(slice, shape))]
+    return ((np.fft.ifftshift(coils, axes) if fft_order else coils) * maps.conj()).sum(1)
+
+
+def apply(plan, kernel, images, maps, fft_order=False):
+    out = np.full(images.shape, np.nan, images.dtype)
+    plan.apply(kernel, images, maps, out, fft_order)
+    return out
+
+
+def check(plan, kernel, images, maps, fft_order=False):
+    exact = expected(kernel, images, maps, fft_order)
+    difference = np.linalg.norm(apply(plan, kernel, images, maps, fft_order) - exact)
+    assert difference < 20 * np.finfo(kernel.dtype).eps * np.linalg.norm(exact)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(convolution, "_BLOCK_NBYTES", 1)
+    monkeypatch.setattr(convolution, "_PYTHON_BLOCK_NBYTES", 1)
+
+
+@pytest.mark.parametrize("library", ["pyfftw", "ducc0", "torch"])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+@pytest.mark.parametrize("blocks", ["small_blocks", None])
+def test_every_library_order_and_block_size(library, shape, dtype, blocks, request):
+    pytest.importorskip(library)
+    if blocks:
+        request.getfixturevalue(blocks)
+    plan = Workspace(Layout(shape, dtype, library, 1, False, 1))
+    kernel, images, maps = problem(shape, 2, 3, dtype)
+    apply(plan, kernel, images * np.nan, maps)  # must leave nothing in the buffers that matters
+    for fft_order in False, True:
+        check(plan, kernel, images, maps, fft_order)
+        check(plan, kernel, images, None, fft_order)
+
+
+@pytest.mark.parametrize("borrowed", [True, False])
+@pytest.mark.parametrize("whole_images", [True, False])
+@pytest.mark.parametrize("shape", [(50,), (70, 45), (9, 7, 8)])
+def test_any_number_of_threads_gives_the_same_bits(
+    shape, whole_images, borrowed, monkeypatch, small_blocks
+):
+    pytest.importorskip("pyfftw")
+    monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: borrowed)
+    alone = Workspace(Layout(shape, torch.complex64, "pyfftw", 1, False, 1))
+    for lanes, batch, coils in (2, 1, 0), (3, 5, 0), (3, 1, 7), (5, 4, 2):
+        plan = Workspace(Layout(shape, torch.complex64, "pyfftw", lanes, whole_images, 1))
+        operands = problem(shape, batch, coils)
+        check(plan, *operands, True)
+        bits = apply(alone, *operands, True)
+        assert all(np.array_equal(apply(plan, *operands, True), bits) for _ in range(10))
+
+
+@pytest.mark.parametrize("pixels", [1, 2 * 42, 7 * 42])
+def test_long_work_is_divided_into_calls(pixels, monkeypatch):
+    monkeypatch.setattr(workspace, "_PIXELS_PER_CALL", pixels)
+    calls, convolve = [], _convolution.convolve
+    monkeypatch.setattr(_convolution, "convolve", lambda *a, **k: calls.append(convolve(*a, **k)))
+    plan = Workspace(layout_for((6, 7), torch.complex64, 5))
+    check(plan, *problem((6, 7), 5, 3))
+    assert len(calls) >= 5 * 3 * 42 / max(42, pixels)
+    check(plan, *problem((6, 7), 5, 0))
+
+
+def test_data_at_an_odd_address():
+    kernel, *arrays = problem((6, 7), 2, 2)
+    odd = [np.frombuffer(b"x" + a.tobytes(), a.dtype, offset=1).reshape(a.shape) for a in arrays]
+    assert not odd[0].flags.aligned
+    check(Workspace(layout_for((6, 7), torch.complex64, 2)), kernel, *odd)
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch", "lanes", "whole_images", "fft_threads"),
+    [
+        ((16, 16), 1, 1, False, 1),
+        ((16, 16), 1000, 4, True, 1),
+        ((256, 256), 1, 4, False, 1),
+        ((256, 256), 5, 4, False, 1),
+        ((256, 256), 8, 4, True, 1),
+        ((10**5,), 1, 1, False, 4),
+        ((10**5,), 3, 3, True, 1),
+    ],
+)
+def test_threads_take_whole_images_where_that_keeps_all_busy(
+    shape, batch, lanes, whole_images, fft_threads, monkeypatch
+):
+    pytest.importorskip("pyfftw")
+    monkeypatch.setattr(host, "thread_count", lambda: 4)
+    layout = layout_for(shape, torch.complex64, batch)
+    assert layout[3:] == (lanes, whole_images, fft_threads)
+    check(Workspace(layout), *problem(shape, min(batch, 5), 1))
+
+
+@pytest.mark.parametrize("shape", [(5000,), (200, 90), (30, 40, 50)])
+@pytest.mark.parametrize("whole_images", [True, False])
+def test_the_size_is_known_beforehand(shape, whole_images):
+    layout = Layout(shape, torch.complex64, ffts.fastest_library(), 3, whole_images, 1)
+    fields = [field for lane in make_lanes(layout, False) for axis in lane for field in axis]
+    allocated = sum(len(a) * a.strides[0] for a in fields if isinstance(a, np.ndarray))
+    assert allocated == pytest.approx(layout.nbytes, rel=0.1)
+
+
+@pytest.mark.parametrize("ndim", [1, 2, 3])
+def test_padded_lengths_are_long_enough_and_not_much_longer(ndim):
+    for size in range(1, 1100):
+        (length,) = set(padded_shape((size,) * ndim))
+        assert 2 * size <= length <= 2 * size * 1.16 * 1.45 ** (1 / ndim)
+        assert 30 ** length.bit_length() % length == 0
+    assert padded_shape((220, 200)) == (512, 400)
+
+
+@pytest.fixture
+def entry_is_sought_again():
+    ffts._pyfftw_entry.cache_clear()
+    yield
+    ffts._pyfftw_entry.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace(
+            "    cpdef execute(", "    cdef int more(self)\n    cpdef execute("
+        ),
+        lambda text: text.replace("execute_nogil(self)", "execute_nogil(self, int times)"),
+        lambda text: "",
+        None,
+    ],
+)
+def test_another_pyfftw_is_called_through_python(
+    edit, tmp_path, monkeypatch, entry_is_sought_again
+):
+    pyfftw = pytest.importorskip("pyfftw")
+    assert ffts.runs_without_gil("pyfftw")
+    ffts._pyfftw_entry.cache_clear()
+    if edit:
+        with open(f"{pyfftw.__path__[0]}/pyfftw.pxd") as file:
+            (tmp_path / "pyfftw.pxd").write_text(edit(file.read()))
+    monkeypatch.setattr(pyfftw, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(host, "thread_count", lambda: 2)
+    assert not ffts.runs_without_gil("pyfftw")
+    check(Workspace(layout_for((128, 130), torch.complex64, 2)), *problem((128, 130), 2, 2))
+
+
+def arguments(library="torch", **changes):
+    kernel, images, maps = problem((6, 7), 2, 3)
+    lanes = make_lanes(Layout((6, 7), torch.complex64, library, 1, False, 1), False)
+    given = {"lanes": lanes, "kernel": kernel, "images": images, "maps": maps}
+    given |= {"out": np.empty_like(images), "add": False, "fft_order": False}
+    given |= {"whole_images": False, "threads": 1, "borrow": True}
+    return given | {name: change(given[name]) for name, change in changes.items()}
+
+
+def with_last_axis(**changes):
+    def edit(lanes):
+        ((first, last),) = lanes
+        fields = {name: change(getattr(last, name)) for name, change in changes.items()}
+        return ((first, last._replace(**fields)),)
+
+    return {"lanes": edit}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"kernel": lambda kernel: kernel[1:]},
+        {"kernel": lambda kernel: kernel.astype(float)},
+        {"kernel": np.transpose},
+        {"images": lambda images: images.astype(complex)},
+        {"images": lambda images: images[:1]},
+        {"maps": lambda maps: maps[:0]},
+        {"maps": lambda maps: maps.ravel()[1:]},
+        {"maps": lambda _: None, "add": lambda _: True},
+        {"out": lambda out: np.frombuffer(out.tobytes(), out.dtype)},
+        {"threads": lambda _: 0},
+        {"lanes": lambda _: ()},
+        {"lanes": lambda lanes: lanes * 2},
+        {"lanes": lambda lanes: (lanes[0] * 2,)},
+        with_last_axis(size=lambda _: 99),
+        with_last_axis(spectrum=lambda block: block[1:]),
+        with_last_axis(result=lambda block: block[:, ::-1]),
+        with_last_axis(transposed=lambda _: None),
+        with_last_axis(transposed=lambda grid: grid[:, 1:]),
+        with_last_axis(forward=lambda _: (0, None)),
+    ],
+)
+def test_arrays_that_do_not_fit_are_refused(changes):
+    _convolution.convolve(**arguments())
+    with pytest.raises(ValueError, match=r"convolve got|contiguous|read-only"):
+        _convolution.convolve(**arguments(**changes))
+
+
+def test_a_failing_fft_raises_and_the_buffers_stay_usable(small_blocks):
+    plan, calls = Workspace(Layout((40, 7), torch.complex64, "torch", 1, False, 1)), []
+
+    def interrupt():
+        calls.append(1)
+        raise KeyboardInterrupt
+
+    intact = plan._lanes
+    plan._lanes = with_last_axis(inverse=lambda _: interrupt)["lanes"](intact)
+    with pytest.raises(KeyboardInterrupt):
+        apply(plan, *problem((40, 7), 2, 3))
+    assert len(calls) == 1
+    plan._lanes = intact
+    check(plan, *problem((40, 7), 2, 3))
+
+
+@pytest.mark.parametrize("library", ["pyfftw", "torch"])
+def test_calls_keep_no_reference(library):
+    pytest.importorskip(library)
+    given = arguments(library)
+    watched = [given["kernel"], given["images"], given["out"], *given["lanes"][0][1][1:]]
+    before = list(map(sys.getrefcount, watched))
+    for _ in range(5):
+        _convolution.convolve(**given)
+        with pytest.raises(ValueError, match="another dtype"):
+            _convolution.convolve(**given | {"maps": np.zeros(3)})
+    assert list(map(sys.getrefcount, watched)) == before
+
+
+def test_python_runs_during_a_convolution():
+    """This thread sees the last image unwritten after the first is written, in a single call."""
+    shape, batch = (128, 128), 200
+    assert batch * math.prod(shape) <= workspace._PIXELS_PER_CALL
+    plan = Workspace(Layout(shape, torch.complex64, ffts.fastest_library(), 1, False, 1))
+    kernel, images, _ = problem(shape, batch, 0)
+    for _ in range(50):  # a busy machine may not schedule this thread during one call
+        out = np.zeros_like(images)
+        thread = threading.Thread(target=plan.apply, args=(kernel, images, None, out, False))
+        thread.start()
+        while thread.is_alive() and not out[0, 0, 0]:
+            pass
+        was_under_way = out[0, 0, 0] and not out[-1, -1, -1]
+        thread.join()
+        if was_under_way:
+            return
+    pytest.fail("the convolution held the GIL")
