@@ -68,9 +68,9 @@ class Passes {
     if (pass == 0) {
       for (size_t i = 0; i < count; ++i) load(operands_, stored(first + i), axis, i);
       axis.forward();
-      rows_to_columns(axis.spectrum, count, transposed_, first);
+      transpose<true>(axis.spectrum, count, transposed_, first);
     } else {
-      columns_to_rows(transposed_, first, count, axis.spectrum);
+      transpose<false>(axis.spectrum, count, transposed_, first);
       axis.inverse();
       for (size_t i = 0; i < count; ++i) store(axis, i, operands_, stored(first + i));
     }

@@ -1,4 +1,4 @@
-// What happens to rows of complex numbers between two FFTs.
+// What happens to rows of complex numbers between two FFTs: products and transposition.
 #pragma once
 
 #include <cstddef>
@@ -68,40 +68,58 @@ DEVRES_VECTORISED void scale(Complex<T>* __restrict values, const T* __restrict 
   for (; i < count; ++i) values[i] = {values[i].real * factors[i], values[i].imag * factors[i]};
 }
 
-// The columns of a tall matrix are visited a cache line at a time, in an order that no processor
-// foresees.
-constexpr size_t kLine = 64, kRowsAhead = 16;
-
-// Rows [0, count) of `block` become the columns of `tall` from `first` on.
+// The side of a square whose rows are a cache line each.
 template <class T>
-DEVRES_VECTORISED void rows_to_columns(Matrix<T> block, size_t count, Matrix<T> tall,
-                                       size_t first) {
-  constexpr size_t width = kLine / sizeof(Complex<T>);
-  size_t done = 0;
-  for (; done + width <= count; done += width)
-    for (size_t k = 0; k < tall.rows; ++k) {
-      if (k + kRowsAhead < tall.rows) __builtin_prefetch(tall[k + kRowsAhead] + first + done, 1);
-      for (size_t i = done; i < done + width; ++i)
-        std::memcpy(tall[k] + first + i, block[i] + k, sizeof(Complex<T>));
-    }
-  for (; done < count; ++done)
-    for (size_t k = 0; k < tall.rows; ++k) tall[k][first + done] = block[done][k];
+constexpr size_t kTile = 64 / sizeof(Complex<T>);
+
+// Inlined by force, so that it gets its caller's instruction set.
+template <class T>
+[[gnu::always_inline]] inline void transpose_tile(const Complex<T>* from, size_t from_pitch,
+                                                  Complex<T>* to, size_t to_pitch) {
+  for (size_t column = 0; column < kTile<T>; ++column)
+    for (size_t row = 0; row < kTile<T>; ++row)
+      to[column * to_pitch + row] = from[row * from_pitch + column];
 }
 
-// The reverse.
-template <class T>
-DEVRES_VECTORISED void columns_to_rows(Matrix<T> tall, size_t first, size_t count,
-                                       Matrix<T> block) {
-  constexpr size_t width = kLine / sizeof(Complex<T>);
-  size_t done = 0;
-  for (; done + width <= count; done += width)
-    for (size_t k = 0; k < tall.rows; ++k) {
-      if (k + kRowsAhead < tall.rows) __builtin_prefetch(tall[k + kRowsAhead] + first + done);
-      for (size_t i = done; i < done + width; ++i)
-        std::memcpy(block[i] + k, tall[k] + first + i, sizeof(Complex<T>));
+#if defined(__clang__) || __GNUC__ >= 12
+// Twice as fast. Each double only carries the bits of a complex number.
+[[gnu::always_inline]] inline void transpose_tile(const Complex<float>* from, size_t from_pitch,
+                                                  Complex<float>* to, size_t to_pitch) {
+  typedef double Two __attribute__((vector_size(16), aligned(4), may_alias));
+  typedef double Four __attribute__((vector_size(32), aligned(4), may_alias));
+  for (size_t column = 0; column < kTile<float>; column += 2)
+    for (size_t row = 0; row < kTile<float>; row += 4) {
+      Two in[4];
+      for (size_t i = 0; i < 4; ++i)
+        in[i] = *reinterpret_cast<const Two*>(from + (row + i) * from_pitch + column);
+      const Four even = __builtin_shufflevector(in[0], in[2], 0, 1, 2, 3);
+      const Four odd = __builtin_shufflevector(in[1], in[3], 0, 1, 2, 3);
+      Complex<float>* out = to + column * to_pitch + row;
+      *reinterpret_cast<Four*>(out) = __builtin_shufflevector(even, odd, 0, 4, 2, 6);
+      *reinterpret_cast<Four*>(out + to_pitch) = __builtin_shufflevector(even, odd, 1, 5, 3, 7);
     }
-  for (; done < count; ++done)
-    for (size_t k = 0; k < tall.rows; ++k) block[done][k] = tall[k][first + done];
+}
+#endif
+
+// Copies between the first `count` rows of `block` and the columns of `tall` from `first` on.
+template <bool kIntoTall, class T>
+DEVRES_VECTORISED void transpose(Matrix<T> block, size_t count, Matrix<T> tall, size_t first) {
+  constexpr size_t tile = kTile<T>, ahead = 16;
+  const size_t tiled_count = count / tile * tile, tiled_length = tall.rows / tile * tile;
+  for (size_t i = 0; i < tiled_count; i += tile)
+    for (size_t k = 0; k < tiled_length; k += tile) {
+      // No processor foresees steps as long as these.
+      if (k + ahead + tile <= tall.rows)
+        for (size_t j = 0; j < tile; ++j)
+          __builtin_prefetch(tall[k + ahead + j] + first + i, kIntoTall);
+      if (kIntoTall)
+        transpose_tile(block[i] + k, block.pitch, tall[k] + first + i, tall.pitch);
+      else
+        transpose_tile(tall[k] + first + i, tall.pitch, block[i] + k, block.pitch);
+    }
+  for (size_t k = tiled_count == count ? tiled_length : 0; k < tall.rows; ++k)
+    for (size_t i = k < tiled_length ? tiled_count : 0; i < count; ++i)
+      kIntoTall ? tall[k][first + i] = block[i][k] : block[i][k] = tall[k][first + i];
 }
 
 }  // namespace devres::convolution

@@ -29,7 +29,7 @@ def estimate(shape: tuple[int, ...], count: int, eps: float, backend: str) -> Co
         slowness = 1.4 if backend == "finufft" else 1.0
         return 20_000 + slowness * (spreading + 2 * fft(1.35**ndim * modes))
 
-    convolution = 10_000 + (2.6, 1.9, 1.2)[ndim - 1] * fft(padded)
+    convolution = 10_000 + (2.6, 1.3, 1.1)[ndim - 1] * fft(padded)
     doubled = 1.5 * transform(padded // 2)  # at a higher accuracy
     return Costs(
         saving_per_image=2 * transform(modes) - convolution,
