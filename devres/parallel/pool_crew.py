@@ -24,6 +24,7 @@ from torch import nn
 
 from devres.parallel.cycles import ReplicaCycles
 from devres.parallel.pool_transfer import Courier, Parcel, has_streams, wait_for
+from devres.parallel.pool_turns import Turns
 from devres.parallel.replicate import detached_replicas
 from devres.parallel.workers import Worker, wait_interruptibly
 
@@ -84,6 +85,7 @@ class Run:
         self._cycles = ReplicaCycles()
         self.replicas = detached_replicas(module, crew.devices, self._cycles)
         self._crew = crew
+        crew.turns.restart_clocks()
         # Batches after this one are not computed.
         self._last_wanted: float = math.inf
         self._failed: list[Task] = []
@@ -210,14 +212,17 @@ class _Lane:
         self._launched.append(parcel.events)
         return self._downloads.send(parcel, target)
 
-    def rest(self) -> None:
+    def rest(self, before_waiting: Callable[[], None]) -> None:
         """Wait until the device is nearly free.
 
         Launching returns at once, so a thread that did not wait would claim every batch.
         """
         while len(self._launched) > 1:
             with contextlib.suppress(RuntimeError):  # The reader of that result gets it too.
-                wait_for(self._launched.popleft())
+                for event in self._launched.popleft():
+                    if not event.query():
+                        before_waiting()
+                        event.synchronize()
 
     def _prefetch(self) -> None:
         """Start the next upload now, since a forward that reads a result back blocks this thread.
@@ -242,6 +247,7 @@ class Crew:
         self._waiting: collections.deque[Task] = collections.deque()
         # At least one token per waiting task. Each wakes one thread, however many there are.
         self._tokens: SimpleQueue[None] = SimpleQueue()
+        self.turns = Turns(len(self.devices))
         self._workers = [Worker(f"devres-pool-{device}") for device in self.devices]
         self._threads: set[threading.Thread] = set()
         _crews.add(self)
@@ -303,10 +309,12 @@ class Crew:
         self._threads.add(threading.current_thread())
         try:
             while self._serve_one(lane):
-                lane.rest()
+                lane.rest(before_waiting=self.turns.give_up)
         except BaseException:
             self.close(wait=False)  # Nobody must wait for a thread that is gone.
             raise
+        finally:
+            self.turns.give_up()
         self._tokens.put(None)  # Passes the news of the closing on.
 
     def _serve_one(self, lane: _Lane) -> bool:
@@ -314,7 +322,9 @@ class Crew:
             self._tokens.get_nowait()
         except Empty:
             lane.forget_prefetched()
+            self.turns.give_up()
             self._tokens.get()
+        self.turns.take()
         if self.closed:
             return False
         if (task := lane.take()) is not None:
@@ -322,6 +332,7 @@ class Crew:
                 task.run.execute(task, lane)
             finally:
                 task.finish()
+            self.turns.count()
         return True
 
 
