@@ -7,8 +7,7 @@ ranks, wraps the model in DDP and sends one result back.
 Overhead: wall time on simulated devices, so it is host time and says nothing about a GPU's speed.
 Both rivals get the same batches on the host, run without gradients, and deliver to the host.
 Rivals take turns, and each figure is the fastest of several rounds, with their results compared.
-The sweep over devices runs one tiny layer, so its threads do little but pass the GIL between cores.
-It is repeated with all threads on one core (Linux), which leaves the host's own work.
+The sweeps over devices time a whole `map` of a live pool, the copying of its state included.
 
 CPU workers: wall time of conjugate-gradient reconstructions with warm plans and one thread each.
 It needs two idle cores. The two independent processes do half of the frames each, started together.
@@ -24,7 +23,6 @@ import os
 import resource
 import sys
 import tempfile
-import threading
 import time
 
 import torch
@@ -39,7 +37,7 @@ FRAMES = 16
 
 
 def report(what, detail, figure, target, holds):
-    print(f"{what:<48}{detail:<36}{figure:8.2f}   target {target:<8} {'ok' if holds else 'MISSED'}")
+    print(f"{what:<52}{detail:<36}{figure:8.2f}   target {target:<8} {'ok' if holds else 'MISSED'}")
 
 
 def seconds(call):
@@ -131,24 +129,14 @@ def time_against_data_parallel(devices):
     report("100 batches, 100 layers: / DataParallel loop", detail, ratio, "<= 0.12", ratio <= 0.12)
 
 
-def time_against_device_count(devices):
-    counts, batches = (1, 2, 4, 8, 16), list(torch.randn(2000, 16, 8))
+def time_against_device_count(devices, what, model, rounds):
+    batches = list(torch.randn(1000, 16, 8))
     with contextlib.ExitStack() as stack:
-        pools = [stack.enter_context(devres.Pool(nn.Linear(8, 8), devices[:n])) for n in counts]
+        pools = [stack.enter_context(devres.Pool(model, devices[:n])) for n in (1, 2, 4, 8, 16)]
         calls = [lambda pool=pool: list(pool.map(batches, progress=False)) for pool in pools]
-
-        def sweep(what):
-            times = [total / len(batches) for total in fastest(calls, rounds=5)]
-            detail = " ".join(f"{each * 1e6:.0f}" for each in times) + " us"
-            ratio = max(times) / times[0]
-            report(what, detail, ratio, "<= 1.3", ratio <= 1.3)
-
-        sweep("A batch on 1, 2, 4, 8, 16 devices: worst / one")
-        if hasattr(os, "sched_setaffinity"):
-            core = min(os.sched_getaffinity(0))
-            for thread in threading.enumerate():
-                os.sched_setaffinity(thread.native_id, {core})
-            sweep("  the same on one core")
+        times = [total / len(batches) for total in fastest(calls, rounds)]
+    detail, ratio = " ".join(f"{each * 1e6:.0f}" for each in times) + " us", max(times) / times[0]
+    report(f"{what} on 1, 2, 4, 8, 16 devices: worst / one", detail, ratio, "<= 1.3", ratio <= 1.3)
 
 
 class Reconstruction(nn.Module):
@@ -245,7 +233,8 @@ def main():
     time_cpu_workers()
     devices = devres.testing.simulate(16)
     time_against_data_parallel(devices[:4])
-    time_against_device_count(devices)
+    time_against_device_count(devices, "1 layer", nn.Linear(8, 8), rounds=20)
+    time_against_device_count(devices, "100 layers", small_layers("cpu"), rounds=5)
 
 
 if __name__ == "__main__":

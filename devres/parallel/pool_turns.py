@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 # Turns are tried if threads have had to wait at least this often.
 _MOST_SECONDS_BETWEEN_WAITS = 50e-6
-# A batch that keeps the turn for this long may be waiting for another batch.
+# A batch that keeps the turn for this much longer than is usual may be waiting for another batch.
 _PATIENCE_SECONDS = 0.02
 # A round is the number of batches over which the pace without turns is measured.
 _LEAST_ROUND, _ROUND_PER_THREAD = 16, 2
@@ -43,7 +43,7 @@ class Turns:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._round = max(_LEAST_ROUND, _ROUND_PER_THREAD * threads)
-        self._turn = threading.Lock()
+        self._turn, self._next_in_line = threading.Lock(), threading.Lock()
         self._holder: int | None = None
         self._finished = 0
         self.are_taken = False
@@ -57,13 +57,16 @@ class Turns:
         self._latest = self._start.wall
 
     def take(self) -> None:
-        """Wait for the turn, if turns are taken, for as long as batches keep finishing."""
-        while self.are_taken and self._holder != threading.get_ident():
-            finished = self._finished
-            if self._turn.acquire(timeout=_PATIENCE_SECONDS):
-                self._holder = threading.get_ident()
-            elif finished == self._finished:
-                break
+        """Wait for the turn, if turns are taken. They end if batches stop finishing."""
+        if self.are_taken and self._holder != threading.get_ident():
+            with self._next_in_line:  # the others sleep, since waking up takes the GIL
+                while self.are_taken:
+                    finished = self._finished
+                    if self._turn.acquire(timeout=_PATIENCE_SECONDS + 2 * self._free_pace):
+                        self._holder = threading.get_ident()
+                        break
+                    if finished == self._finished:
+                        self._end_turns(lost=True)
         if not self.are_taken:
             self.give_up()
 
@@ -95,9 +98,12 @@ class Turns:
         self._credit = min(_MOST_CREDIT, self._credit + gain)
         if self._credit == _MOST_CREDIT:
             self._pause = 0
-        if self._credit < 0:
+        if self._credit < 0 or self._finished >= self._end_of_stay:
+            self._end_turns(lost=self._credit < 0)
+
+    def _end_turns(self, lost: bool) -> None:
+        if lost:
             self._pause = min(_LONGEST_PAUSE, 4 * self._pause) or _FIRST_PAUSE
             self._next_trial = self._finished + self._pause * self._round
-        if self._credit < 0 or self._finished >= self._end_of_stay:
-            self.restart_clocks()
-            self.are_taken = False
+        self.restart_clocks()
+        self.are_taken = False
