@@ -208,16 +208,29 @@ def scaling_case(side, coils, spokes):
     return warm, peak, fastest(lambda: contender.pair(image), clock, 0.3)
 
 
+def bare_ffts(side):
+    """The time of FFTW alone, in cache, for the rows and columns of a grid of twice that side."""
+    import pyfftw
+
+    rows = pyfftw.zeros_aligned((2, 8, 2 * side), "complex64")
+    plan = pyfftw.FFTW(*rows, flags=("FFTW_MEASURE",))
+    rows.fill(0)
+    return side * fastest(lambda: [plan.execute() for _ in range(100)], start(1), 0.3)
+
+
 def scaling():
-    print("\ns. Ten times the points, coils or pixels, against 256², 8 coils, 402 spokes")
-    base = in_own_process(scaling_case, 256, 8, 402)
+    print("\ns. Ten times the points, coils or pixels, against 8 coils and 402 spokes")
+    bases = {side: in_own_process(scaling_case, side, 8, 402) for side in (256, 320)}
+    ffts = in_own_process(bare_ffts, 810) / in_own_process(bare_ffts, 256)
+    print(f"  FFTW is slow at the length 1,620: from 256² to 810² it alone takes {ffts:.1f} times")
     # The bounds allow a third over the algorithm: N log N in the pixels, linear in the others.
-    for label, case, bounds in [
-        ("points", (256, 8, 4020), (1.3, 13, 13)),
-        ("coils", (256, 80, 402), (13, 1.3, 1.3)),
-        ("pixels", (810, 8, 402), (16, 13, 16)),
+    for label, side, case, bounds in [
+        ("points", 256, (256, 8, 4020), (1.3, 13, 13)),
+        ("coils", 256, (256, 80, 402), (13, 1.3, 1.3)),
+        ("320² to 1024²", 320, (1024, 8, 402), (16, 13, 16)),
+        ("256² to 810²", 256, (810, 8, 402), (16, 13, 16)),
     ]:
-        figures = zip(in_own_process(scaling_case, *case), base, bounds, strict=True)
+        figures = zip(in_own_process(scaling_case, *case), bases[side], bounds, strict=True)
         names = "time of normal", "peak memory of normal", "time of A then Aᴴ on one image"
         for name, (grown, first, bound) in zip(names, figures, strict=True):
             verdict(f"{label}: {name}", grown / first, bound, at_most=True)

@@ -10,9 +10,11 @@ RUNS = 100
 # still goes through the whole shutdown. `make soak` starts each from nothing instead.
 PROGRAM = """
 import faulthandler, gc, itertools, os, sys, threading
-import finufft, torch
+import finufft, numpy, pyfftw, torch
 import devres, devres.nufft
 from devres import DataParallel, Pool
+from devres.nufft.convolution import Layout
+from devres.nufft.workspace import Workspace
 
 torch.set_num_threads(1)
 devices = devres.testing.simulate(2)
@@ -32,6 +34,13 @@ class Model(torch.nn.Module):
     def forward(self, x):
         return self.op(self.gain * x).abs()
 
+def keep_convolving():  # on arrays, since torch itself aborts if it is running in a daemon thread
+    plan = Workspace(Layout((8, 8), torch.complex64, "pyfftw", 2, True, 1))
+    kernel, (images, out) = numpy.ones((16, 16), "f"), numpy.ones((2, 500, 8, 8), "F")
+    while True:
+        plan.apply(kernel, images, None, out, False)
+        convolving.set()
+
 def keep_looking_up():
     for size in itertools.count():
         with scratch.use("cpu", size % 2):
@@ -45,6 +54,9 @@ results = Pool(model, devices).map(itertools.repeat(x))
 next(results)
 threading.Thread(target=keep_looking_up, daemon=True).start()
 busy.wait()
+convolving = threading.Event()
+threading.Thread(target=keep_convolving, daemon=True).start()
+convolving.wait()
 parallel = DataParallel(model)
 parallel(x).sum().backward()
 print("done")
