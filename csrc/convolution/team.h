@@ -3,10 +3,12 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
 #include <vector>
 
 namespace devres::convolution {
@@ -35,7 +37,7 @@ void run_on_threads(size_t count, bool borrow, F& work) {
 // Shares out the parts of a sequence of stages, each of which needs the ones before it.
 //
 // Unlike a barrier, it waits only for parts that some thread has taken. So any number of threads
-// may turn up, and one that comes late holds nobody back.
+// may turn up, and the others do the work of one that comes late.
 class Stages {
  public:
   explicit Stages(size_t threads) : threads_(threads) {}
@@ -48,15 +50,32 @@ class Stages {
       // Long stretches first, for the caches; short ones last, to finish together.
       const size_t count = std::max<size_t>(1, (end - first) / (2 * threads_));
       if (!taken_.compare_exchange_weak(first, first + count)) continue;
-      while (done_ < start) sched_yield();
+      wait_until_done(start);
       for (size_t part = first; part < first + count; ++part) run(part - start);
-      done_ += count;
+      if ((done_ += count) == end) {
+        std::lock_guard lock(mutex_);
+        stage_ended_.notify_all();
+      }
       first = taken_;
     }
     start = end;
   }
 
  private:
+  // Spins for about as long as a part takes. Yielding instead would give whole time slices to
+  // other processes.
+  void wait_until_done(size_t parts) {
+    using Clock = std::chrono::steady_clock;
+    const auto is_done = [&] { return done_ >= parts; };
+    if (is_done()) return;
+    for (const auto limit = Clock::now() + std::chrono::microseconds(50); Clock::now() < limit;)
+      if (is_done()) return;
+    std::unique_lock lock(mutex_);
+    stage_ended_.wait(lock, is_done);
+  }
+
+  std::mutex mutex_;
+  std::condition_variable stage_ended_;
   const size_t threads_;
   std::atomic<size_t> taken_{0}, done_{0};
 };

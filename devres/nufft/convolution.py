@@ -10,6 +10,8 @@ import torch
 from devres.nufft import ffts, host
 from devres.nufft.toeplitz import padded_shape
 
+# About a millisecond of work. On a busy machine, waiting for a thread takes several.
+_LEAST_PIXELS_FOR_THREADS = 2**16
 _LEAST_PIXELS_PER_THREAD = 2**12
 _LEAST_SIZE_PER_FFT_THREAD = 2**14
 # A block of rows stays in the nearest caches, or is large enough to hide a call into Python.
@@ -27,10 +29,11 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Known before anything is allocated, and exact but for alignment."""
+        def size(rows: int, length: int) -> int:
+            return rows * ffts.row_nbytes(length, self.dtype.itemsize)
+
         shapes = [each for lane in range(self.lanes) for each in _shapes(self, lane)]
-        sizes = (3 * math.prod(block) + math.prod(grid or (0,)) for block, grid in shapes)
-        return sum(sizes) * self.dtype.itemsize
+        return sum(3 * size(*block) + (size(*grid) if grid else 0) for block, grid in shapes)
 
 
 class Axis(NamedTuple):
@@ -48,18 +51,17 @@ class Axis(NamedTuple):
 Lanes = tuple[tuple[Axis, ...], ...]
 
 
-def layout_for(shape: tuple[int, ...], dtype: torch.dtype, batch: int) -> Layout:
+def layout_for(shape: tuple[int, ...], dtype: torch.dtype, batch: int, coils: int = 1) -> Layout:
     library, pixels = ffts.fastest_library(), math.prod(shape)
-    threads = host.thread_count() if batch * pixels >= 2 * _LEAST_PIXELS_PER_THREAD else 1
+    threads = host.thread_count() if batch * coils * pixels >= _LEAST_PIXELS_FOR_THREADS else 1
     if threads == 1 or not ffts.runs_without_gil(library):
         return Layout(shape, dtype, library, 1, False, threads)
-    apart = min(threads, batch, batch * pixels // _LEAST_PIXELS_PER_THREAD)
-    together = max(1, min(threads, pixels // _LEAST_PIXELS_PER_THREAD))
-    if len(shape) == 1:  # a single row cannot be shared out
-        return Layout(shape, dtype, library, apart, apart > 1, threads if apart == 1 else 1)
-    if math.ceil(batch / apart) <= batch / together:
-        return Layout(shape, dtype, library, apart, True, 1)
-    return Layout(shape, dtype, library, together, False, 1)
+    apart = min(threads, batch, batch * coils * pixels // _LEAST_PIXELS_PER_THREAD)
+    blocks = math.prod(shape[:-1]) // _ROWS_PER_CACHE_LINE
+    together = max(1, min(threads, blocks, pixels // _LEAST_PIXELS_PER_THREAD))
+    whole_images = apart > 1 and math.ceil(batch / apart) <= batch / together
+    lanes = apart if whole_images else together
+    return Layout(shape, dtype, library, lanes, whole_images, threads if lanes == 1 else 1)
 
 
 def make_lanes(layout: Layout, measure: bool) -> Lanes:

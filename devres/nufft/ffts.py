@@ -84,13 +84,18 @@ def plan_fft(
     return lambda: wanted.copy_(function(given, norm=norm))
 
 
-def zero_rows(rows: int, length: int, dtype: np.dtype) -> np.ndarray:
-    """Rows that start on cache lines, an odd number of lines apart.
+def row_nbytes(length: int, itemsize: int) -> int:
+    """An odd number of cache lines, unless less than one will do.
 
     At a stride of a power of two, a whole column competes for the same few cache sets.
     """
-    lines = -(-length * dtype.itemsize // _ALIGNMENT) | 1
-    nbytes = rows * lines * _ALIGNMENT
+    nbytes = length * itemsize
+    return nbytes if nbytes < _ALIGNMENT else (-(-nbytes // _ALIGNMENT) | 1) * _ALIGNMENT
+
+
+def zero_rows(rows: int, length: int, dtype: np.dtype) -> np.ndarray:
+    """Rows that are `row_nbytes` apart, from the start of a cache line on."""
+    nbytes = rows * row_nbytes(length, dtype.itemsize)
     memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + nbytes].view(dtype).reshape(rows, -1)[:, :length]

@@ -73,12 +73,13 @@ def _is_worth_correlating(
         return False
     recipe = recipe_for(2, job.settings, x.dtype, x.device, 1, 1)
     costs = estimate(shape, count, recipe.eps, recipe.backend)
-    images = x.numel() // math.prod(shape) * (1 if maps is None else len(maps))
+    coils = 1 if maps is None else len(maps)
+    images = x.numel() // math.prod(shape) * coils
     return (
         recipe.eps >= _LEAST_EPS
         and max(shape) <= _LONGEST_AXIS
         and images * costs.gradient_saving_per_image > costs.gradient
-        and has_room_to_double(recipe, x, points, weights)
+        and has_room_to_double(recipe, x, points, weights, coils)
         and host.has_memory(_BYTES_PER_PADDED_MODE * math.prod(padded_shape(shape)))
     )
 

@@ -44,7 +44,8 @@ def run_normal(
     """Compute it for tensors that have memory of their own. Autograd sees nothing."""
     points = pin.points()
     shape, count = settings.shape, points.shape[-1]
-    images = x.numel() and x.numel() // math.prod(shape) * (1 if maps is None else len(maps))
+    coils = 1 if maps is None else len(maps)
+    images = x.numel() and x.numel() // math.prod(shape) * coils
     if not (images and count):
         return x.new_zeros(x.shape)
 
@@ -54,7 +55,7 @@ def run_normal(
     costs, history = estimate(shape, count, recipe.eps, recipe.backend), store.history[x.device]
     if history.calls_to_do_without > 0:
         history.calls_to_do_without -= 1
-    elif costs.saving_per_image > 0 and has_room_to_double(recipe, x, points, weights):
+    elif costs.saving_per_image > 0 and has_room_to_double(recipe, x, points, weights, coils):
         with store.tallies.use(x, shape, points, weights) as (tally, snapshot, leases, _):
             pin.keep(snapshot)
         if _wants_kernel(history, tally, costs, x, shape, images):
@@ -71,8 +72,8 @@ def run_normal(
 
     factor = None if weights is None else weights.detach().to(x.device, x.dtype.to_real())
 
-    def by_transforms(coils: Tensor) -> Tensor:
-        samples = run_transform(store, settings, 2, coils, points, pin=pin)
+    def by_transforms(chunk: Tensor) -> Tensor:
+        samples = run_transform(store, settings, 2, chunk, points, pin=pin)
         if factor is not None:
             samples.mul_(factor)
         return run_transform(store, settings, 1, samples, points, pin=pin)
@@ -80,7 +81,9 @@ def run_normal(
     return _in_chunks(by_transforms, x, maps, shape, count + math.prod(shape))
 
 
-def has_room_to_double(recipe: Recipe, x: Tensor, points: Tensor, weights: Tensor | None) -> bool:
+def has_room_to_double(
+    recipe: Recipe, x: Tensor, points: Tensor, weights: Tensor | None, coils: int
+) -> bool:
     """Whether the limits and the budget allow work on the doubled grid."""
     shape = recipe.shape
     size = math.prod(padded_shape(shape))
@@ -91,7 +94,7 @@ def has_room_to_double(recipe: Recipe, x: Tensor, points: Tensor, weights: Tenso
         return True
     nbytes = size * x.dtype.to_real().itemsize
     if x.is_cpu:
-        nbytes += layout_for(shape, x.dtype, x.numel() // math.prod(shape)).nbytes
+        nbytes += layout_for(shape, x.dtype, x.numel() // math.prod(shape), coils).nbytes
     return bool(nbytes + 2 * source_nbytes(points, weights) <= budget)
 
 
@@ -128,7 +131,8 @@ def _by_kernel(
     host.require_memory(x.nbytes, "The result of `normal`")
     out = x.new_empty(x.shape)
     images = x.numpy().reshape(-1, *shape)
-    with store.workspaces.use(x, layout_for(shape, x.dtype, len(images))) as workspace:
+    layout = layout_for(shape, x.dtype, len(images), 1 if maps is None else len(maps))
+    with store.workspaces.use(x, layout) as workspace:
         workspace.apply(
             kernel.numpy(),
             images,

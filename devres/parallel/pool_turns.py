@@ -24,6 +24,9 @@ _LEAST_ROUND, _ROUND_PER_THREAD = 16, 2
 _FIRST_CREDIT, _MOST_CREDIT = 4, 64
 # In rounds: how long turns last, and the pause after they lose, which grows if they lose again.
 _STAY, _FIRST_PAUSE, _LONGEST_PAUSE = 32, 4, 256
+# The batches may change, and leave turns ahead of a pace that no longer applies. So turns also end
+# after this long, and as soon as a round of them is this many times faster than the first was.
+_LONGEST_STAY_SECONDS, _SIGN_OF_CHANGE = 1.0, 2
 
 
 class Reading(NamedTuple):
@@ -47,7 +50,7 @@ class Turns:
         self._holder: int | None = None
         self._finished = 0
         self.are_taken = False
-        self._free_pace = self._credit = 0.0
+        self._free_pace = self._pace_in_turns = self._credit = self._seconds_left = 0.0
         self._pause = self._next_trial = self._end_of_stay = 0
         self.restart_clocks()
 
@@ -90,6 +93,7 @@ class Turns:
         if is_thrashing and wall > 0 and count > 0 and self._finished >= self._next_trial:
             self._free_pace, self._credit = wall / count, _FIRST_CREDIT
             self._end_of_stay = self._finished + _STAY * self._round
+            self._seconds_left = _LONGEST_STAY_SECONDS
             self.are_taken = True
 
     def _review_turns(self) -> None:
@@ -98,11 +102,24 @@ class Turns:
         self._credit = min(_MOST_CREDIT, self._credit + gain)
         if self._credit == _MOST_CREDIT:
             self._pause = 0
-        if self._credit < 0 or self._finished >= self._end_of_stay:
+        self._seconds_left -= self._latest - previous
+        is_over = self._finished >= self._end_of_stay or self._seconds_left < 0
+        if self._credit < 0 or is_over or self._have_batches_changed():
             self._end_turns(lost=self._credit < 0)
+
+    def _have_batches_changed(self) -> bool:
+        if (count := self._finished - self._finished_at_start) < self._round:
+            return False
+        pace = (self._latest - self._start.wall) / count
+        self.restart_clocks()
+        have_changed = pace * _SIGN_OF_CHANGE < self._pace_in_turns
+        if have_changed or not self._pace_in_turns:
+            self._pace_in_turns = pace
+        return have_changed
 
     def _end_turns(self, lost: bool) -> None:
         if lost:
+            self._pace_in_turns = 0.0
             self._pause = min(_LONGEST_PAUSE, 4 * self._pause) or _FIRST_PAUSE
             self._next_trial = self._finished + self._pause * self._round
         self.restart_clocks()

@@ -3,6 +3,7 @@
 import math
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -107,7 +108,10 @@ def test_data_at_an_odd_address():
     [
         ((16, 16), 1, 1, False, 1),
         ((16, 16), 1000, 4, True, 1),
+        ((128, 128), 1, 1, False, 1),
         ((256, 256), 1, 4, False, 1),
+        ((8, 2**14), 1, 1, False, 4),
+        ((16, 2**13), 1, 2, False, 1),
         ((256, 256), 5, 4, False, 1),
         ((256, 256), 8, 4, True, 1),
         ((10**5,), 1, 1, False, 4),
@@ -124,13 +128,13 @@ def test_threads_take_whole_images_where_that_keeps_all_busy(
     check(Workspace(layout), *problem(shape, min(batch, 5), 1))
 
 
-@pytest.mark.parametrize("shape", [(5000,), (200, 90), (30, 40, 50)])
+@pytest.mark.parametrize("shape", [(5000,), (200, 90), (1, 900), (30, 40, 50), (3, 3, 70)])
 @pytest.mark.parametrize("whole_images", [True, False])
 def test_the_size_is_known_beforehand(shape, whole_images):
     layout = Layout(shape, torch.complex64, ffts.fastest_library(), 3, whole_images, 1)
     fields = [field for lane in make_lanes(layout, False) for axis in lane for field in axis]
-    allocated = sum(len(a) * a.strides[0] for a in fields if isinstance(a, np.ndarray))
-    assert allocated == pytest.approx(layout.nbytes, rel=0.1)
+    allocated = sum(a.base.nbytes - 64 for a in fields if isinstance(a, np.ndarray))
+    assert allocated == layout.nbytes
 
 
 @pytest.mark.parametrize("ndim", [1, 2, 3])
@@ -172,7 +176,7 @@ def test_another_pyfftw_is_called_through_python(
     monkeypatch.setattr(pyfftw, "__file__", str(tmp_path / "__init__.py"))
     monkeypatch.setattr(host, "thread_count", lambda: 2)
     assert not ffts.runs_without_gil("pyfftw")
-    check(Workspace(layout_for((128, 130), torch.complex64, 2)), *problem((128, 130), 2, 2))
+    check(Workspace(layout_for((128, 130), torch.complex64, 2, 2)), *problem((128, 130), 2, 2))
 
 
 def arguments(library="torch", **changes):
@@ -269,3 +273,20 @@ def test_python_runs_during_a_convolution():
         if was_under_way:
             return
     pytest.fail("the convolution held the GIL")
+
+
+def test_callers_that_each_bring_threads_do_not_disturb_one_another():
+    pytest.importorskip("pyfftw")
+    layout, together = (
+        Layout((70, 45), torch.complex64, "pyfftw", 3, False, 1),
+        threading.Barrier(3),
+    )
+
+    def convolve(coils):
+        plan, operands = Workspace(layout), problem(layout.shape, 2, coils)
+        for _ in range(5):
+            together.wait(60)
+            check(plan, *operands)
+
+    with ThreadPoolExecutor(3) as executor:
+        list(executor.map(convolve, (1, 2, 3)))

@@ -58,6 +58,7 @@ def test_every_fft_library_convolves_right(
 @pytest.mark.parametrize(("images", "coils"), [(1, 0), (5, 0), (1, 2), (1, 7), (4, 2), (3, 1)])
 def test_threads_divide_images_and_coils(shape, images, coils, monkeypatch, always_by_kernel):
     monkeypatch.setattr(host, "thread_count", lambda: 3)
+    monkeypatch.setattr(convolution, "_LEAST_PIXELS_FOR_THREADS", 1)
     monkeypatch.setattr(convolution, "_LEAST_PIXELS_PER_THREAD", 1)
     monkeypatch.setattr(convolution, "_LEAST_SIZE_PER_FFT_THREAD", 1)
     op, x = (

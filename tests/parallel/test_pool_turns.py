@@ -41,12 +41,19 @@ def test_the_faster_way_prevails_as_the_batches_change(monkeypatch):
         assert machine.run(5000, free=1e-3, in_turns=4e-3) < 1.03
 
 
-def test_turns_end_when_batches_get_lighter_and_would_gain_from_threads(monkeypatch):
+@pytest.mark.parametrize("before", [40, 63, 100, 127, 130, 1000])
+def test_turns_end_when_batches_get_lighter_and_would_gain_from_threads(before, monkeypatch):
     machine = Machine(monkeypatch)
-    machine.run(100, free=1e-3, in_turns=0.9e-3)
+    machine.run(before, free=30e-3, in_turns=10e-3, waits=1000)
+    assert machine.run(400, free=1e-3, in_turns=4e-3, waits=0) < 1.3
+
+
+def test_turns_do_not_outlast_a_change_that_their_own_pace_hides(monkeypatch):
+    machine = Machine(monkeypatch)
+    machine.run(40, free=30e-3, in_turns=10e-3, waits=1000)
     assert machine.turns.are_taken
-    machine.run(600, free=0.2e-3, in_turns=0.8e-3)
-    assert machine.run(5000, free=0.2e-3, in_turns=0.8e-3) < 1.03
+    machine.run(100, free=2.5e-3, in_turns=10e-3, waits=0)
+    assert not machine.turns.are_taken
 
 
 @pytest.mark.parametrize(("threads", "waits"), [(4, 5), (1, 100)])
