@@ -25,7 +25,7 @@ _FIRST_CREDIT, _MOST_CREDIT = 4, 64
 # In rounds: how long turns last, and the pause after they lose, which grows if they lose again.
 _STAY, _FIRST_PAUSE, _LONGEST_PAUSE = 32, 4, 256
 # The batches may change, and leave turns ahead of a pace that no longer applies. So turns also end
-# after this long, and as soon as a round of them is this many times faster than the first was.
+# after this long, and a pace that changes by this factor ends turns or a pause early.
 _LONGEST_STAY_SECONDS, _SIGN_OF_CHANGE = 1.0, 2
 
 
@@ -90,7 +90,10 @@ class Turns:
         self.restart_clocks()
         wall, cpu, waits = (now - then for now, then in zip(self._start, start, strict=True))
         is_thrashing = waits * _MOST_SECONDS_BETWEEN_WAITS >= max(wall, cpu)
-        if is_thrashing and wall > 0 and count > 0 and self._finished >= self._next_trial:
+        is_due = (
+            self._finished >= self._next_trial or wall > _SIGN_OF_CHANGE * self._free_pace * count
+        )
+        if is_thrashing and is_due and wall > 0 and count > 0:
             self._free_pace, self._credit = wall / count, _FIRST_CREDIT
             self._end_of_stay = self._finished + _STAY * self._round
             self._seconds_left = _LONGEST_STAY_SECONDS

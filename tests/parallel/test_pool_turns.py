@@ -48,6 +48,12 @@ def test_turns_end_when_batches_get_lighter_and_would_gain_from_threads(before, 
     assert machine.run(400, free=1e-3, in_turns=4e-3, waits=0) < 1.3
 
 
+def test_heavier_batches_get_a_trial_without_the_pause_that_lighter_ones_earned(monkeypatch):
+    machine = Machine(monkeypatch)
+    machine.run(2000, free=1e-3, in_turns=4e-3)
+    assert machine.run(400, free=4e-3, in_turns=2e-3) < 1.15
+
+
 def test_turns_do_not_outlast_a_change_that_their_own_pace_hides(monkeypatch):
     machine = Machine(monkeypatch)
     machine.run(40, free=30e-3, in_turns=10e-3, waits=1000)
