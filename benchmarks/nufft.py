@@ -256,6 +256,7 @@ def draw(results, path):
                 bars, [f"{v:.0f}" if v >= 10 else f"{v:.2g}" for v in values], fontsize=7, padding=2
             )
             axes.margins(x=0.12)
+            axes.locator_params(axis="x", nbins=5)
             axes.spines[["top", "right"]].set_visible(False)
         warm.set_yticks(places, list(found))
         warm.invert_yaxis()

@@ -5,6 +5,7 @@
 #include "lease.h"
 #include "lookup.h"
 #include "match.h"
+#include "replicas.h"
 #include "sieve.h"
 
 namespace devres {
@@ -73,6 +74,9 @@ PyMethodDef functions[] = {
     {"node_matches", node_matches, METH_VARARGS, nullptr},
     {"same_source", same_source, METH_VARARGS, nullptr},
     {"sift", sift, METH_VARARGS, nullptr},
+    {"shallow_copies", shallow_copies, METH_VARARGS, nullptr},
+    {"put_copies", put_copies, METH_VARARGS, nullptr},
+    {"without_plain", without_plain, METH_VARARGS, nullptr},
     {"distrust_stamps", distrust, METH_NOARGS, nullptr},
     {},
 };

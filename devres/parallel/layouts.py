@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from devres._native import sift
+from devres._native import sift, without_plain
 from devres.parallel import kinds, torch_private
 from devres.parallel.kinds import Kind, Parts
 
@@ -159,9 +159,4 @@ class Layouts(dict[type, Layout | None]):
 
 def searched_attributes(attributes: Attributes) -> Attributes:
     """A module's attributes, less those that plainly lead nowhere, as nearly all do."""
-    return {
-        name: value
-        for name, value in attributes.items()
-        if (value if type(value) is OrderedDict else type(value) not in ATOMS)
-        and name not in _NOT_ATTRIBUTES
-    }
+    return without_plain(attributes, ATOMS, OrderedDict, _NOT_ATTRIBUTES)

@@ -33,27 +33,25 @@ class ModuleReplicas:
         ]
         """Where the search for references starts."""
 
-    def complete(self, index: int, copies: Copies) -> None:
-        replica, get = self.replicas[index], copies.get
-        children, parameters, buffers = self.children, self.parameters, self.buffers
-        children = {name: get(id(each)) for name, each in children.items()} if children else {}
-        parameters = {name: get(id(each)) for name, each in parameters.items()}
-        buffers = {name: get(id(each)) for name, each in buffers.items()} if buffers else {}
-        if self._is_script:
-            torch_private.register_in_script(replica, children, parameters, buffers)
+    def complete(self, all_copies: list[Copies]) -> None:
+        entries = self.children, self.parameters, self.buffers
+        if self._is_script or self.is_custom:
+            is_script = self._is_script
+            put = (
+                torch_private.register_in_script if is_script else torch_private.register_in_custom
+            )
+            for replica, copies in zip(self.replicas, all_copies, strict=True):
+                put(replica, *({n: copies.get(id(v)) for n, v in each.items()} for each in entries))
         else:
-            if self.is_custom:
-                own = torch_private.registered(replica)
-                children, parameters = {**own[0], **children}, {**own[1], **parameters}
-                buffers = {**own[2], **buffers}
-            torch_private.register(replica, children, parameters, buffers)
+            torch_private.register(self.replicas, all_copies, *entries)
         if not self.roots:
             return
-        for name, value in self.rebound(index, copies).items():
-            if self._is_script and name not in vars(replica):
-                setattr(replica, name, value)
-            else:
-                self.layout.write(replica, [(name, value)])
+        for index, replica in enumerate(self.replicas):
+            for name, value in self.rebound(index, all_copies[index]).items():
+                if self._is_script and name not in vars(replica):
+                    setattr(replica, name, value)
+                else:
+                    self.layout.write(replica, [(name, value)])
 
     def rebound(self, index: int, copies: Copies) -> Attributes:
         """The attributes in which one replica differs from the module."""

@@ -112,6 +112,7 @@ class _Replication:
         other_names = [tuple(node.attributes) for node in others.values()]
         tensor_ids = list(map(id, self._inventory.tensors))
         marked = self._tensor_attributes(tensor_copies[0]) if tensor_copies else []
+        all_copies = []
         for index, row in enumerate(tensor_copies):
             copies: Copies = {key: each.replicas[index] for key, each in self._by_module.items()}
             copies.update(zip(tensor_ids, row, strict=True))
@@ -120,8 +121,10 @@ class _Replication:
                 if (copy := copies[id(tensor)]) is not tensor:
                     for name, value in attributes:
                         copy.__dict__[name] = copies.get(id(value), value)
-            for each in modules:
-                each.complete(index, copies)
+            all_copies.append(copies)
+        for each in modules:
+            each.complete(all_copies)
+        for index, copies in enumerate(all_copies):
             if weak_targets := self._rebinder.held_weakly:
                 vars(roots[index])["_devres_weak_targets"] = [copies[key] for key in weak_targets]
             if cycles is not None and tangled:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,14 +25,17 @@ def broadcast(tensors: Sequence[Tensor], devices: list[int], detach: bool) -> li
     if not trained:
         return copies
     # A shared node would call the hooks of a parameter that got no gradient, with None.
-    alone = [[tensor] for tensor in trained if torch_private.has_gradient_hooks(tensor)]
-    together = [tensor for tensor in trained if not torch_private.has_gradient_hooks(tensor)]
+    hooked = list(filter(torch_private.has_gradient_hooks, trained))
+    alone, is_hooked = [[tensor] for tensor in hooked], set(map(id, hooked))
+    together = [tensor for tensor in trained if id(tensor) not in is_hooked] if hooked else trained
     sent = list(fixed)
     for group in filter(None, [together, *alone]):
         outputs, count = _Broadcast.apply(devices, *group), len(group)
         sent += group
         for index, row in enumerate(copies):
             row += outputs[index * count : (index + 1) * count]
+    if not (fixed or hooked):  # in order already
+        return copies
     position = {id(tensor): index for index, tensor in enumerate(sent)}
     order = [position[id(tensor)] for tensor in tensors]
     return [list(map(row.__getitem__, order)) for row in copies]
@@ -83,7 +87,7 @@ class _Broadcast(torch.autograd.Function):
     def forward(ctx: Any, devices: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.devices = [torch.device(tensors[0].device.type, index) for index in devices]
         ctx.set_materialize_grads(False)
-        return tuple(tensor for copies in _copy(tensors, devices) for tensor in copies)
+        return tuple(chain.from_iterable(_copy(tensors, devices)))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

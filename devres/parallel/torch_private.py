@@ -12,6 +12,8 @@ from torch._utils import ExceptionWrapper, _get_device_index
 from torch.nn.parallel._functions import ReduceAddCoalesced
 from torch.nn.utils import parametrize
 
+from devres._native import put_copies, shallow_copies
+
 __all__ = ["ExceptionWrapper"]
 
 ScriptMethod: type = torch._C.ScriptMethod
@@ -118,35 +120,36 @@ def ask_for_replica(module: nn.Module) -> nn.Module:
 
 def blank_replicas(module: nn.Module, count: int) -> list[nn.Module]:
     """What `Module._replicate_for_data_parallel` makes, without its four `__setattr__` calls."""
-    cls, attributes, replicas = _replica_class(module), vars(module), []
-    for _ in range(count):
-        replica = object.__new__(cls)
-        object.__setattr__(replica, "__dict__", attributes.copy())
-        replicas.append(replica)
-    return replicas
+    attributes = vars(module).copy()
+    # With every name that `register` sets, so that no replica's dict has to grow.
+    attributes.update(module._parameters, _former_parameters=None, _is_replica=True)
+    return shallow_copies(_replica_class(module), attributes, count)
 
 
 def register(
-    replica: nn.Module,
-    children: dict[str, Any],
-    parameters: dict[str, Any],
-    buffers: dict[str, Any],
+    replicas: list[nn.Module],
+    copies: list[dict[int, Any]],
+    children: Mapping[str, Any],
+    parameters: Mapping[str, Any],
+    buffers: Mapping[str, Any],
 ) -> None:
-    """Give a replica its children and tensors.
+    """Give each replica its copies of these children and tensors, which it has by their ids.
 
     torch turns a replica's parameters into plain attributes. Here they stay registered, so that
     `self.parameters()` in forward is not silently empty. They are mirrored as plain attributes
     as well, since `Module.__getattr__` takes a quarter of a small layer's time.
     """
-    attributes = replica.__dict__
-    if parameters:
-        attributes.update(parameters)
-        parameters = _MirroredParameters(parameters)
-        parameters.replica = weakref.ref(replica)
-    attributes["_modules"] = children
-    attributes["_parameters"] = attributes["_former_parameters"] = parameters
-    attributes["_buffers"] = buffers
-    attributes["_is_replica"] = True
+    mirror = _MirroredParameters if parameters else None
+    put_copies(replicas, copies, parameters, ("_parameters", "_former_parameters"), mirror)
+    put_copies(replicas, copies, children, ("_modules",), None)
+    put_copies(replicas, copies, buffers, ("_buffers",), None)
+
+
+def register_in_custom(replica: nn.Module, *entries: dict[str, Any]) -> None:
+    """`register` for a replica that its class has made. What that registered in it stays."""
+    merged = [{**own, **given} for own, given in zip(registered(replica), entries, strict=True)]
+    register([replica], [{id(v): v for each in merged for v in each.values()}], *merged)
+    vars(replica)["_is_replica"] = True
 
 
 def _ending_mirror(method: Any) -> Any:
