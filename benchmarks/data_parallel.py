@@ -1,8 +1,10 @@
 """Host time and device memory of devres.DataParallel, against torch's.
 
 Everything runs on four simulated devices, so the times are host overhead and say nothing about
-the speed of a GPU. A time is the CPU time of the whole process, worker threads included, with the
-garbage collector on. Rivals take turns, and each figure is the fastest of several short batches.
+the speed of a GPU. The garbage collector is on, and rivals take turns in short batches. Against
+stock, a figure is the median ratio of neighbouring batches, which a machine's changes of speed
+disturb least. It is given for the time that a call takes, and for the CPU time of all threads. The
+other figures are the least CPU time of several batches.
 Before a model is timed, its outputs are compared with those of the model alone.
 """
 
@@ -11,6 +13,7 @@ import gc
 import time
 import types
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -31,6 +34,13 @@ def seconds_per_call(calls, rounds, batch):
                 call()
             best[name] = min(best[name], (time.process_time() - start) / batch)
     return best
+
+
+def clocked(step, wrapper, batch=3):
+    wall, cpu = time.perf_counter(), time.process_time()
+    for _ in range(batch):
+        step(wrapper)
+    return (time.perf_counter() - wall) / batch, (time.process_time() - cpu) / batch
 
 
 def report(what, detail, figure, limit=None):
@@ -65,9 +75,11 @@ def time_against_stock(device):
     plain, rebound = (checked(devres.DataParallel(each), x) for each in (model, tangled))
 
     def compare(what, wrapper, step, limit):
-        calls = {"ours": lambda: step(wrapper), "stock": lambda: step(stock)}
-        ours, theirs = seconds_per_call(calls, rounds=15, batch=8).values()
-        report(what, f"{ours * 1e3:.1f} ms, stock {theirs * 1e3:.1f} ms", ours / theirs, limit)
+        rounds = [[clocked(step, each) for each in (wrapper, stock)] for _ in range(60)]
+        (ours, _), (theirs, _) = np.median(rounds, axis=0)
+        elapsed, cpu = np.median([np.divide(*pair) for pair in rounds], axis=0)
+        report(what, f"{ours * 1e3:.1f} ms, stock {theirs * 1e3:.1f} ms", elapsed, limit)
+        report("    in CPU time", "", cpu)
 
     print("100 small layers: time of a call / stock's")
     compare("  forward", plain, lambda wrapper: wrapper(x), 0.6)

@@ -18,6 +18,7 @@ out/nufft.png.
 import importlib
 import math
 import multiprocessing
+import statistics
 import sys
 import time
 import warnings
@@ -196,32 +197,49 @@ def compare(key):
     return results
 
 
-def scaling_case(side, coils, spokes):
-    clock = start(1)
+def scaling_runs(side, coils, spokes):
+    """Warm calls of `normal` and of A then Aᴴ, and the rise in peak memory for the first."""
     points, image, weights, maps = Workload("", (side, side), coils, (spokes, 512), None).inputs()
     before = reset_peak_memory()
     contender = Devres(points, (side, side), weights, maps, 1)
     normal = one_normal(contender, image, points)
-    for _ in range(max(2, 64 // coils)):
+    for _ in range(max(4, 240 // coils * 256**2 // side**2)):
         normal()
-    warm, peak = fastest(normal, clock, 0.3), memory("VmHWM") - before
-    return warm, peak, fastest(lambda: contender.pair(image), clock, 0.3)
+    return normal, lambda: contender.pair(image), memory("VmHWM") - before
 
 
-def bare_ffts(side):
-    """The time of FFTW alone, in cache, for the rows and columns of a grid of twice that side."""
+def peak_of_normal(case):
+    start(1)
+    return scaling_runs(*case)[2]
+
+
+def time_ratio(small, large, clock):
+    """The two take turns in one process, since the machine's speed drifts."""
+    return statistics.median(fastest(large, clock, 0) / fastest(small, clock, 0) for _ in range(9))
+
+
+def growth_in_time(base, case):
+    clock = start(1)
+    pairs = zip(scaling_runs(*base)[:2], scaling_runs(*case)[:2], strict=True)
+    return [time_ratio(small, large, clock) for small, large in pairs]
+
+
+def growth_of_bare_ffts(*sides):
+    """Of FFTW alone, in cache, on as many rows as grids of those sides have, at twice the side."""
     import pyfftw
 
-    rows = pyfftw.zeros_aligned((2, 8, 2 * side), "complex64")
-    plan = pyfftw.FFTW(*rows, flags=("FFTW_MEASURE",))
-    rows.fill(0)
-    return side * fastest(lambda: [plan.execute() for _ in range(100)], start(1), 0.3)
+    def prepare(side):
+        rows = pyfftw.zeros_aligned((2, 2, 2 * side), "complex64")
+        plan = pyfftw.FFTW(*rows, flags=("FFTW_MEASURE",))
+        rows.fill(0)
+        return lambda: [plan.execute() for _ in range(3 * side)]
+
+    return time_ratio(*map(prepare, sides), start(1))
 
 
 def scaling():
     print("\ns. Ten times the points, coils or pixels, against 8 coils and 402 spokes")
-    bases = {side: in_own_process(scaling_case, side, 8, 402) for side in (256, 320)}
-    ffts = in_own_process(bare_ffts, 810) / in_own_process(bare_ffts, 256)
+    ffts = in_own_process(growth_of_bare_ffts, 256, 810)
     print(f"  FFTW is slow at the length 1,620: from 256² to 810² it alone takes {ffts:.1f} times")
     # The bounds allow a third over the algorithm: N log N in the pixels, linear in the others.
     for label, side, case, bounds in [
@@ -230,10 +248,12 @@ def scaling():
         ("320² to 1024²", 320, (1024, 8, 402), (16, 13, 16)),
         ("256² to 810²", 256, (810, 8, 402), (16, 13, 16)),
     ]:
-        figures = zip(in_own_process(scaling_case, *case), bases[side], bounds, strict=True)
+        base = side, 8, 402
+        normal, pair = in_own_process(growth_in_time, base, case)
+        peak = in_own_process(peak_of_normal, case) / in_own_process(peak_of_normal, base)
         names = "time of normal", "peak memory of normal", "time of A then Aᴴ on one image"
-        for name, (grown, first, bound) in zip(names, figures, strict=True):
-            verdict(f"{label}: {name}", grown / first, bound, at_most=True)
+        for name, figure, bound in zip(names, (normal, peak, pair), bounds, strict=True):
+            verdict(f"{label}: {name}", figure, bound, at_most=True)
 
 
 def draw(results, path):

@@ -6,7 +6,8 @@ ranks, wraps the model in DDP and sends one result back.
 
 Overhead: wall time on simulated devices, so it is host time and says nothing about a GPU's speed.
 Both rivals get the same batches on the host, run without gradients, and deliver to the host.
-Rivals take turns, and each figure is the fastest of several rounds, with their results compared.
+Their results are compared. Here and for CPU workers, rivals take turns, and a figure is the median
+of the ratios within a round, which a machine's changes of speed disturb least.
 The sweeps over devices time a whole `map` of a live pool, the copying of its state included.
 
 CPU workers: wall time of conjugate-gradient reconstructions with warm plans and one thread each.
@@ -46,9 +47,12 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def fastest(calls, rounds):
-    times = [[seconds(call) for call in calls] for _ in range(rounds)]
-    return [min(column) for column in zip(*times, strict=True)]
+def times_by_round(calls, rounds):
+    return torch.tensor([[seconds(call) for call in calls] for _ in range(rounds)])
+
+
+def median(table):
+    return table.quantile(0.5, dim=0).tolist()
 
 
 @contextlib.contextmanager
@@ -123,9 +127,9 @@ def time_against_data_parallel(devices):
         return [wrapper(batch).cpu() for batch in batches]
 
     torch.testing.assert_close(pooled(), stock())
-    ours, theirs = fastest([pooled, stock], rounds=5)
+    table = times_by_round([pooled, stock], rounds=5)
+    (ours, theirs), ratio = median(table), median(table[:, 0] / table[:, 1])
     detail = f"{ours * 1e3:.0f} ms, stock {theirs * 1e3:.0f} ms"
-    ratio = ours / theirs
     report("100 batches, 100 layers: / DataParallel loop", detail, ratio, "<= 0.12", ratio <= 0.12)
 
 
@@ -134,8 +138,9 @@ def time_against_device_count(devices, what, model, rounds):
     with contextlib.ExitStack() as stack:
         pools = [stack.enter_context(devres.Pool(model, devices[:n])) for n in (1, 2, 4, 8, 16)]
         calls = [lambda pool=pool: list(pool.map(batches, progress=False)) for pool in pools]
-        times = [total / len(batches) for total in fastest(calls, rounds)]
-    detail, ratio = " ".join(f"{each * 1e6:.0f}" for each in times) + " us", max(times) / times[0]
+        table = times_by_round(calls, rounds)
+    times, ratio = median(table / len(batches)), max(median(table / table[:, :1]))
+    detail = " ".join(f"{each * 1e6:.0f}" for each in times) + " us"
     report(f"{what} on 1, 2, 4, 8, 16 devices: worst / one", detail, ratio, "<= 1.3", ratio <= 1.3)
 
 
@@ -189,8 +194,9 @@ def time_cpu_workers():
             assert sum(pipe.recv() for pipe in pipes) == FRAMES
 
         calls = [lambda pool=pool: list(pool.map(frames, progress=False)) for pool in (one, two)]
-        alone, together, apart = fastest([*calls, independent], rounds=4)
-    gain, ratio = alone / together, together / apart
+        table = times_by_round([*calls, independent], rounds=12)[1:]  # the first warms up
+    alone, together, apart = median(table)
+    gain, ratio = median(table[:, 0] / table[:, 1]), median(table[:, 1] / table[:, 2])
     detail = f"{together:.2f} s, one worker {alone:.2f} s"
     report("NUFFT, two CPU workers: times faster than one", detail, gain, ">= 1.8", gain >= 1.8)
     detail = f"{together:.2f} s, processes {apart:.2f} s"
@@ -234,7 +240,7 @@ def main():
     devices = devres.testing.simulate(16)
     time_against_data_parallel(devices[:4])
     time_against_device_count(devices, "1 layer", nn.Linear(8, 8), rounds=20)
-    time_against_device_count(devices, "100 layers", small_layers("cpu"), rounds=5)
+    time_against_device_count(devices, "100 layers", small_layers("cpu"), rounds=9)
 
 
 if __name__ == "__main__":

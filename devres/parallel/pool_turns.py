@@ -26,7 +26,9 @@ _FIRST_CREDIT, _MOST_CREDIT = 4, 64
 _STAY, _FIRST_PAUSE, _LONGEST_PAUSE = 32, 4, 256
 # The batches may change, and leave turns ahead of a pace that no longer applies. So turns also end
 # after this long, and a pace that changes by this factor ends turns or a pause early.
-_LONGEST_STAY_SECONDS, _SIGN_OF_CHANGE = 1.0, 2
+_STAY_SECONDS, _SIGN_OF_CHANGE = 1.0, 2
+# Both limits double with each stay that runs its course, since measuring without turns is slow.
+_MOST_STRETCH = 8
 
 
 class Reading(NamedTuple):
@@ -52,6 +54,7 @@ class Turns:
         self.are_taken = False
         self._free_pace = self._pace_in_turns = self._credit = self._seconds_left = 0.0
         self._pause = self._next_trial = self._end_of_stay = 0
+        self._stretch = 1
         self.restart_clocks()
 
     def restart_clocks(self) -> None:
@@ -94,9 +97,10 @@ class Turns:
             self._finished >= self._next_trial or wall > _SIGN_OF_CHANGE * self._free_pace * count
         )
         if is_thrashing and is_due and wall > 0 and count > 0:
-            self._free_pace, self._credit = wall / count, _FIRST_CREDIT
-            self._end_of_stay = self._finished + _STAY * self._round
-            self._seconds_left = _LONGEST_STAY_SECONDS
+            # The batches under way tend to finish together, perhaps not for a while.
+            self._free_pace, self._credit = wall / count, max(_FIRST_CREDIT, self._threads)
+            self._end_of_stay = self._finished + self._stretch * _STAY * self._round
+            self._seconds_left = self._stretch * _STAY_SECONDS
             self.are_taken = True
 
     def _review_turns(self) -> None:
@@ -106,9 +110,10 @@ class Turns:
         if self._credit == _MOST_CREDIT:
             self._pause = 0
         self._seconds_left -= self._latest - previous
-        is_over = self._finished >= self._end_of_stay or self._seconds_left < 0
-        if self._credit < 0 or is_over or self._have_batches_changed():
+        if self._credit < 0 or self._have_batches_changed():
             self._end_turns(lost=self._credit < 0)
+        elif self._finished >= self._end_of_stay or self._seconds_left < 0:
+            self._end_turns(lost=False, stretch=min(_MOST_STRETCH, 2 * self._stretch))
 
     def _have_batches_changed(self) -> bool:
         if (count := self._finished - self._finished_at_start) < self._round:
@@ -120,7 +125,8 @@ class Turns:
             self._pace_in_turns = pace
         return have_changed
 
-    def _end_turns(self, lost: bool) -> None:
+    def _end_turns(self, lost: bool, stretch: int = 1) -> None:
+        self._stretch = stretch
         if lost:
             self._pace_in_turns = 0.0
             self._pause = min(_LONGEST_PAUSE, 4 * self._pause) or _FIRST_PAUSE

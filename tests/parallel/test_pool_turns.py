@@ -67,6 +67,17 @@ def test_threads_that_seldom_wait_are_never_put_to_the_trial(threads, waits, mon
     assert Machine(monkeypatch, threads).run(1000, 1e-3, 1.0, waits) == pytest.approx(1)
 
 
+def test_a_trial_survives_the_wait_for_the_batches_under_way(monkeypatch):
+    machine = Machine(monkeypatch, threads=16)
+    machine.run(32, free=1e-3, in_turns=0.5e-3)
+    machine.wall += 15e-3
+    assert machine.run(100, free=1e-3, in_turns=0.5e-3) == pytest.approx(1)
+
+
+def test_steady_work_is_measured_less_and_less_often(monkeypatch):
+    assert Machine(monkeypatch, threads=16).run(30_000, free=5e-3, in_turns=1e-3, waits=500) < 1.03
+
+
 def test_time_between_maps_is_not_held_against_turns(monkeypatch):
     machine = Machine(monkeypatch)
     machine.run(20, free=1e-3, in_turns=0.5e-3)
