@@ -28,15 +28,17 @@ bool point_back(PyObject* own, PyObject* replica) {
 
 PyObject* shallow_copies(PyObject*, PyObject* args) {
   static PyObject* make = PyObject_GetAttrString(object(&PyBaseObject_Type), "__new__");
+  // As an attribute: on Python 3.13.0, PyObject_GenericSetDict leaves the instance empty.
+  static PyObject* name = PyUnicode_InternFromString("__dict__");
   PyObject *cls, *attributes;
   Py_ssize_t count;
-  if (!make || !PyArg_ParseTuple(args, "OO!n", &cls, &PyDict_Type, &attributes, &count))
+  if (!make || !name || !PyArg_ParseTuple(args, "OO!n", &cls, &PyDict_Type, &attributes, &count))
     return nullptr;
   Ref copies(PyList_New(0));
   for (Py_ssize_t i = 0; copies && i < count; ++i) {
     Ref copy = call(make, cls);
     Ref own(copy ? PyDict_Copy(attributes) : nullptr);
-    if (!own || PyObject_GenericSetDict(copy, own, nullptr) || PyList_Append(copies, copy))
+    if (!own || PyObject_GenericSetAttr(copy, name, own) || PyList_Append(copies, copy))
       return nullptr;
   }
   return copies.release();
