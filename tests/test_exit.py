@@ -69,3 +69,26 @@ def test_exit_is_clean_a_hundred_times_in_a_row():
         result = run_python(PROGRAM, forks, timeout=280)
         assert result.stderr == ""
         assert result.stdout == "done\n" * forks
+
+
+def test_a_daemon_thread_may_be_building_when_the_interpreter_ends():
+    """As it will be if it uses a resource at all, since exit releases the plans."""
+    program = """
+        import itertools, os, threading, devres
+
+        for run in range(20):
+            if (child := os.fork()) == 0:
+                break
+            assert os.waitpid(child, 0)[1] == 0, f"run {run} failed"
+
+        def keep_building():
+            for size in itertools.count():
+                with scratch.use("cpu", size):
+                    if size > 2 * scratch.max_plans:
+                        evicting.set()
+
+        scratch, evicting = devres.resource(lambda device, size: [size]), threading.Event()
+        threading.Thread(target=keep_building, daemon=True).start()
+        evicting.wait()
+    """
+    assert run_python(program).stderr == ""

@@ -3,11 +3,10 @@
 import operator
 import time
 
-import torch
-
 from devres.core import devices, disposal, eviction, keys, sharing
 from devres.core.cache import Entry, Shelf
 from devres.core.disposal import logger
+from devres.core.torch_private import named_range
 
 
 def fill(shelf: Shelf, entry: Entry) -> None:
@@ -17,7 +16,7 @@ def fill(shelf: Shelf, entry: Entry) -> None:
     try:
         with (
             devices.plain_execution(device),
-            torch.profiler.record_function(f"devres::build {shelf.name}"),
+            named_range(f"devres::build {shelf.name}"),
         ):
             updated = _make_plan(shelf, entry)
             entry.nbytes = _size(entry)

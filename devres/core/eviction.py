@@ -10,6 +10,7 @@ import torch
 from devres.core import devices, disposal, keys, torch_private
 from devres.core.cache import Entry, Shelf, Stage, all_shelves
 from devres.core.disposal import logger
+from devres.core.torch_private import named_range
 
 Result = TypeVar("Result")
 
@@ -69,7 +70,7 @@ def _evict(shelf: Shelf, entry: Entry, remedy: str | None) -> bool:
     if entry.captured or not entry.retire_if_idle():
         return False
     shelf.evictions += 1
-    with torch.profiler.record_function(f"devres::evict {shelf.name}"):
+    with named_range(f"devres::evict {shelf.name}"):
         disposal.dispose(shelf, entry)
     logger.debug("evicted %s", keys.describe(entry.key, shelf.device))
     if remedy:

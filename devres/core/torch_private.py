@@ -1,7 +1,7 @@
 """The private torch names that the core uses. Checked on torch 2.11, 2.13, 2.14 and 2.16."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
 import torch
@@ -85,3 +85,8 @@ def syncs_buffers(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     """`broadcast_buffers` became `forward_sync_buffers` in torch 2.13."""
     attributes = vars(wrapper)
     return bool(attributes.get("forward_sync_buffers", attributes.get("broadcast_buffers", True)))
+
+
+def named_range(name: str) -> AbstractContextManager[Any]:
+    """As `record_function`, which drops the GIL, and so aborts at exit in a daemon thread."""
+    return torch._C._profiler._RecordFunctionFast(name)
