@@ -174,6 +174,10 @@ PyCFunction method(F* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
+inline PyModuleDef define_module(const char* name, PyMethodDef* functions) {
+  return {PyModuleDef_HEAD_INIT, name, nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+}
+
 // Creates a type and adds it to the module. The returned reference is kept for good.
 inline PyObject* add_type(PyObject* module, const char* name, int size, unsigned flags,
                           PyType_Slot* slots) {

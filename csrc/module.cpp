@@ -81,15 +81,7 @@ PyMethodDef functions[] = {
     {},
 };
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT,
-                          "devres._native",
-                          nullptr,
-                          -1,
-                          functions,
-                          nullptr,
-                          nullptr,
-                          nullptr,
-                          nullptr};
+PyModuleDef definition = define_module("devres._native", functions);
 
 }  // namespace
 }  // namespace devres

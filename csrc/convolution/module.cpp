@@ -237,15 +237,7 @@ PyMethodDef functions[] = {
     {},
 };
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT,
-                          "devres.nufft._convolution",
-                          nullptr,
-                          -1,
-                          functions,
-                          nullptr,
-                          nullptr,
-                          nullptr,
-                          nullptr};
+PyModuleDef definition = define_module("devres.nufft._convolution", functions);
 
 }  // namespace
 }  // namespace devres::convolution

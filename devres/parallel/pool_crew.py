@@ -219,10 +219,7 @@ class _Lane:
         """
         while len(self._launched) > 1:
             with contextlib.suppress(RuntimeError):  # The reader of that result gets it too.
-                for event in self._launched.popleft():
-                    if not event.query():
-                        before_waiting()
-                        event.synchronize()
+                wait_for(self._launched.popleft(), before_waiting)
 
     def _prefetch(self) -> None:
         """Start the next upload now, since a forward that reads a result back blocks this thread.

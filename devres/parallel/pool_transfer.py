@@ -30,10 +30,13 @@ def has_streams(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps", "meta")
 
 
-def wait_for(events: Sequence[torch.Event]) -> None:
+def wait_for(
+    events: Sequence[torch.Event], before_waiting: Callable[[], None] = lambda: None
+) -> None:
     # Asking keeps the GIL. Handing it to another worker costs more than a small batch does.
     for event in events:
         if not event.query():
+            before_waiting()
             event.synchronize()
 
 
