@@ -1,10 +1,18 @@
-"""The model in this folder's files. `python -m tests.saved.model N` writes those of format N."""
+"""What this folder's files hold. `python -m tests.saved.model N` writes those that format N lacks.
 
+Format 1 is that of commit 6aa4c15.
+"""
+
+import contextlib
 import functools
+import os
+import socket
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import devres
@@ -43,11 +51,95 @@ def make(scale=1.0):
     )
 
 
-if __name__ == "__main__":
-    from tests.saved import model  # so that the pickle names this module, and not __main__
+DESTROYED = []
 
-    saved = model.make()
-    saved["fixed"](torch.ones(4, 3))  # warm, as a user's would be
-    for name, value in ("model", saved), ("state_dict", saved.state_dict()):
-        with open(FOLDER / f"format{int(sys.argv[1])}_{name}.pt", "xb") as file:
-            torch.save(value, file)
+
+def scaled(values, device, factor):
+    return factor * values
+
+
+def destroy(plan):
+    DESTROYED.append(plan)
+
+
+def plan_nbytes(plan):
+    return 1000
+
+
+def make_resource():
+    factory = functools.partial(scaled, POINTS)
+    resource = devres.resource(factory, destroy=destroy, plan_nbytes=plan_nbytes)
+    resource.max_plans = 1
+    with resource.use("cpu", 3):
+        return resource
+
+
+@contextlib.contextmanager
+def one_rank():
+    """DDP's wrapper can be made, saved and loaded only in a process group."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=socket.if_indextoname(1)):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def make_ddp():
+    """With a buffer, so that the wrapper carries devres's hooks."""
+    nufft = devres.nufft.Nufft(POINTS.clone(), (4, 3), source_check="version")
+    nufft.plans.transforms.max_plans, nufft.plans.kernels.max_plans = 5, 7
+    return nn.parallel.DistributedDataParallel(nn.Sequential(nn.PReLU(init=0.5).double(), nufft))
+
+
+class Scanner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fixed = devres.nufft.Nufft(POINTS.clone(), (4, 3), sign=1, norm="ortho")
+        self.learned = devres.nufft.Nufft(nn.Parameter(POINTS.clone()), (4, 3), fft_order=True)
+
+    def forward(self, x, y, weights, maps):
+        return {
+            "forward": self.fixed(x),
+            "adjoint": self.fixed.adjoint(y),
+            "normal": self.fixed.normal(x, weights=weights, maps=maps),
+            "learned forward": self.learned(x),
+            "learned adjoint": self.learned.adjoint(y),
+            "learned normal": self.learned.normal(x, weights=weights, maps=maps),
+            "type3": devres.nufft.type3(self.fixed.points, y, 2 * self.fixed.points),
+        }
+
+
+def scanner_inputs():
+    x, y, maps = (torch.randn(s, dtype=torch.complex128) for s in [(2, 4, 3), (2, 3), (5, 4, 3)])
+    return x, y, torch.rand(3, dtype=torch.float64), maps
+
+
+def export(module, inputs, path):
+    # Decomposing leaves devres's operators in the graph, and removes torch's private functions.
+    program = torch.export.export(module, inputs).run_decompositions({})
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It would name the folders of the writer's machine.
+    torch.export.save(program, path)
+
+
+def write(version):
+    model = make()
+    model["fixed"](torch.ones(4, 3))  # warm, as a user's would be
+    writers = {
+        "model.pt": lambda path: torch.save(model, path),
+        "state_dict.pt": lambda path: torch.save(model.state_dict(), path),
+        "resource.pt": lambda path: torch.save(make_resource(), path),
+        "ddp.pt": lambda path: torch.save(make_ddp(), path),
+        "nufft.pt2": lambda path: export(Scanner(), scanner_inputs(), path),
+    }
+    with one_rank():
+        for name, writer in writers.items():
+            if not (path := FOLDER / f"format{version}_{name}").exists():
+                writer(path)
+
+
+if __name__ == "__main__":
+    from tests.saved import model  # so that the pickles name this module, and not __main__
+
+    model.write(int(sys.argv[1]))

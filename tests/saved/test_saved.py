@@ -1,15 +1,18 @@
 """Files of every format version load whole, and compute what they did."""
 
+import zipfile
+
 import pytest
 import torch
 
-from tests.saved.model import FOLDER, POINTS, make
+import devres
+from tests.saved.model import DESTROYED, FOLDER, POINTS, make, one_rank, scanner_inputs
 
 FORMATS = [1]
 
 
-def load_model(version):
-    return torch.load(FOLDER / f"format{version}_model.pt", weights_only=False)
+def load_model(version, name="model"):
+    return torch.load(FOLDER / f"format{version}_{name}.pt", weights_only=False)
 
 
 def load_state_dict(version):
@@ -18,9 +21,15 @@ def load_state_dict(version):
     return model
 
 
-def fourier_sum(x, rows, columns, sign):
-    phases = POINTS[0, :, None, None] * rows[:, None] + POINTS[1, :, None, None] * columns
-    return (x * torch.exp(sign * 1j * phases)).sum((1, 2))
+def fourier_matrix(points, sign, fft_order=False):
+    """The direct sum on a grid of 4 by 3, as `(M, 4, 3)`."""
+    rows, columns = torch.arange(-2, 2), torch.arange(-1, 2)
+    phases = points[0, :, None, None] * rows[:, None] + points[1, :, None, None] * columns
+    return torch.exp(sign * 1j * (torch.fft.ifftshift(phases, (1, 2)) if fft_order else phases))
+
+
+def fourier_sum(x, points, sign, fft_order=False):
+    return (x * fourier_matrix(points, sign, fft_order)).sum((1, 2))
 
 
 @pytest.mark.parametrize("version", FORMATS)
@@ -29,9 +38,9 @@ def test_saved_files_load(load, version):
     model, x = load(version), torch.arange(12.0, dtype=torch.float64).reshape(4, 3) + 1j
     assert model.state_dict().keys() == make().state_dict().keys()
 
-    centred = fourier_sum(x, torch.arange(-2, 2), torch.arange(-1, 2), +1) / 12**0.5
+    centred = fourier_sum(x, POINTS, +1) / 12**0.5
     torch.testing.assert_close(model["fixed"](x), centred)
-    wrapped = fourier_sum(x, torch.tensor([0, 1, -2, -1]), torch.tensor([0, 1, -1]), -1)
+    wrapped = fourier_sum(x, POINTS, -1, fft_order=True)
     torch.testing.assert_close(model["learned"](x), wrapped)
     assert model["learned"].points.requires_grad and model["fixed"].source_check == "version"
 
@@ -41,3 +50,76 @@ def test_saved_files_load(load, version):
     torch.testing.assert_close(model["fft"](x), torch.fft.fft2(x, norm="ortho"))
     wrapper = model["parallel"]  # the saved one comes from a machine with no accelerator
     assert wrapper.to("sim:0" if wrapper.device_ids else "cpu")(torch.tensor([-2.0])).item() == -1
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_saved_resource_still_measures_and_destroys_its_plans(version):
+    resource = load_model(version, "resource")
+    DESTROYED.clear()
+    for factor in 3, 4:
+        with resource.use("cpu", factor) as plan:
+            assert torch.equal(plan, factor * POINTS)
+    assert len(DESTROYED) == 1  # It may keep only one.
+    assert [row.nbytes for row in devres.registry.stats() if row.resource is resource] == [1000]
+    resource.clear()
+    torch.testing.assert_close(DESTROYED, [3 * POINTS, 4 * POINTS])
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_saved_ddp_wrapper_trains_and_follows_its_buffers(version):
+    x = torch.arange(-6.0, 6.0, dtype=torch.float64).reshape(4, 3)
+    slope = torch.tensor([0.5], dtype=torch.float64, requires_grad=True)
+    with one_rank():
+        wrapper = load_model(version, "ddp")
+        activation, nufft = wrapper.module
+        assert (nufft.plans.transforms.max_plans, nufft.plans.kernels.max_plans) == (5, 7)
+        for points in POINTS, POINTS / 2:
+            # As DDP's broadcast does, this leaves the version as it was: only the hooks can tell.
+            nufft.points.data.copy_(points)
+            samples, expected = wrapper(x), fourier_sum(torch.prelu(x, slope), points, -1)
+            (samples.abs().sum() + expected.abs().sum()).backward()
+            torch.testing.assert_close(samples, expected)
+            torch.testing.assert_close(activation.weight.grad, slope.grad)
+        del wrapper
+
+
+def direct_results(matrix, x, y, weights, maps):
+    gram = torch.einsum("mij,m,mkl->ijkl", matrix.conj(), weights + 0j, matrix)
+    return {
+        "forward": torch.einsum("mij,bij->bm", matrix, x),
+        "adjoint": torch.einsum("mij,bm->bij", matrix.conj(), y),
+        "normal": torch.einsum("cij,ijkl,ckl,bkl->bij", maps.conj(), gram, maps, x),
+    }
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 exported these graphs")
+@pytest.mark.parametrize("version", FORMATS)
+def test_an_exported_nufft_gives_its_values_and_gradients(version):
+    assert devres.nufft  # Importing it defines the graph's operators.
+    graph = torch.export.load(FOLDER / f"format{version}_nufft.pt2").module()
+    inputs = scanner_inputs()
+    x, y = (data.requires_grad_() for data in inputs[:2])
+    points = POINTS.clone().requires_grad_()
+
+    expected = direct_results(fourier_matrix(POINTS, +1) / 12**0.5, *inputs)
+    learned = direct_results(fourier_matrix(points, -1, fft_order=True), *inputs)
+    expected |= {f"learned {name}": value for name, value in learned.items()}
+    expected["type3"] = y @ torch.exp(2j * (POINTS.T @ POINTS))
+    results = graph(*inputs)
+    torch.testing.assert_close(results, expected)
+
+    def gradients(values, points):
+        loss = sum((value - 1j).abs().sum() for value in values.values())
+        return torch.autograd.grad(loss, (x, y, points))
+
+    torch.testing.assert_close(
+        gradients(results, graph.learned.points), gradients(expected, points)
+    )
+
+
+def test_no_file_names_a_source_file_of_the_machine_that_wrote_it():
+    paths = list(FOLDER.glob("format*"))
+    assert paths
+    for path in paths:
+        with zipfile.ZipFile(path) as archive:
+            assert not any(b".py" in archive.read(name) for name in archive.namelist()), path
