@@ -8,7 +8,7 @@ from setuptools.command.build_py import build_py
 
 # Sources that are compiled on the user's machine, against their torch or for their GPU.
 RUN_TIME_SOURCES = {
-    "csrc/simulated": ("devres/testing/simulated_src", ("*.cpp", "*.h")),
+    "csrc/simulated": ("devres/testing/simulation/src", ("*.cpp", "*.h")),
     "csrc/cuda": ("devres/core/cuda_src", ("*.cu", "*.h", "*.ptx")),
 }
 

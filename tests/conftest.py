@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import devres.testing
+from devres.testing.simulation.probes import like_mps
 
 ON_CUDA = os.environ.get("DEVRES_TEST_DEVICES") == "cuda"
 
@@ -29,3 +30,11 @@ def devices():
     yield simulated
     for device in simulated:
         devres.testing.set_capacity(device, None)
+
+
+@pytest.fixture
+def mps(devices):
+    """A simulated device with the limits of Apple's MPS: no float64, and no wait for a stream."""
+    with like_mps(devices[3]) as device:
+        yield device
+        devres.registry.clear(device)

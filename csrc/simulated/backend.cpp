@@ -50,6 +50,7 @@ extern "C" {
 bool sim_autograd_has_started() { return EngineState::has_started(); }
 void sim_drain_autograd_threads() { drain_autograd_threads(); }
 void sim_set_device_count(int count) { device_count = count; }
+void sim_set_like_mps(int device, bool limited) { like_mps[device] = limited; }
 
 void sim_set_capacity(int device, int64_t nbytes) {
   ledgers[device].capacity = nbytes < 0 ? kDefaultCapacity : nbytes;

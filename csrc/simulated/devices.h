@@ -1,6 +1,7 @@
 // The current device and stream of each thread, events, and a log of stream calls for tests.
 // Streams are identities only: all work is synchronous, so nothing ever has to wait.
 #pragma once
+#include <c10/core/ScalarType.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
@@ -28,7 +29,20 @@ inline c10::DeviceIndex checked_index(c10::DeviceIndex index) {
   return index;
 }
 
-// The layout and the order of kinds are mirrored in stream_log.py.
+// Devices that have, for now, the limits of Apple's MPS: no double precision, and one queue of work
+// that only events and a wait for the whole device can follow.
+inline std::atomic<bool> like_mps[kMaxDevices];
+
+inline void check_dtype(c10::DeviceIndex device, c10::ScalarType dtype) {
+  TORCH_CHECK_TYPE(!like_mps[device] || (dtype != c10::kDouble && dtype != c10::kComplexDouble),
+                   "sim:", int(device), " is like MPS, which doesn't support float64.");
+}
+
+inline void check_has_streams(const c10::Stream& stream, const char* action) {
+  TORCH_CHECK(!like_mps[stream.device_index()], "Backend doesn't support ", action, " streams.");
+}
+
+// The layout and the order of kinds are mirrored in simulation/probes.py.
 enum class Call : int64_t {
   Record,
   Wait,
@@ -91,7 +105,7 @@ class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
   }
   Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
   Stream getNewStream(Device device, int) const override {
-    return stream_on(device, next_stream++);
+    return stream_on(device, like_mps[checked_index(device.index())] ? 0 : next_stream++);
   }
   Stream getStreamFromGlobalPool(Device device, bool) const override {
     return getNewStream(device, 0);
@@ -101,8 +115,12 @@ class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
     current_stream[previous.device_index()] = stream.id();
     return previous;
   }
-  bool queryStream(const Stream&) const override { return true; }
+  bool queryStream(const Stream& stream) const override {
+    check_has_streams(stream, "querying");
+    return true;
+  }
   void synchronizeStream(const Stream& stream) const override {
+    check_has_streams(stream, "synchronizing");
     log_call(Call::SynchronizeStream, stream.device_index(), stream.id());
   }
 

@@ -19,6 +19,7 @@ inline at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dty
                         std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   c10::OptionalDeviceGuard guard(device);
+  check_dtype(current_device, c10::dtype_or_default(dtype));
   return at::detail::empty_generic(size, &device_allocator, kSimKeys, c10::dtype_or_default(dtype),
                                    format);
 }
@@ -28,11 +29,13 @@ inline at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
                                 std::optional<at::Device> device, std::optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   c10::OptionalDeviceGuard guard(device);
+  check_dtype(current_device, c10::dtype_or_default(dtype));
   return at::detail::empty_strided_generic(size, stride, &device_allocator, kSimKeys,
                                            c10::dtype_or_default(dtype));
 }
 
 inline void record_stream(at::Tensor&, c10::Stream stream) {
+  check_has_streams(stream, "recording");
   log_call(Call::RecordStream, stream.device_index(), stream.id());
 }
 

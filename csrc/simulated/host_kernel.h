@@ -73,6 +73,7 @@ class Twins {
   at::Tensor to_device(const at::Tensor& host, c10::DeviceIndex device) {
     for (auto& pair : tensors)
       if (pair.host.is_same(host)) return pair.simulated;
+    check_dtype(device, host.scalar_type());
     return relabel(host, to_device(host.storage(), device), c10::DispatchKey::PrivateUse1);
   }
 
@@ -123,6 +124,11 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   const size_t first = stack->size() - schema.arguments().size();
   Twins twins;
   std::optional<c10::Device> common, requested;
+
+  if (schema.name() == "aten::copy_") {  // A download converts on the device that it leaves.
+    const at::Tensor &to = (*stack)[first].toTensor(), &from = (*stack)[first + 1].toTensor();
+    if (from.is_privateuseone()) check_dtype(from.device().index(), to.scalar_type());
+  }
 
   for (size_t i = first; i < stack->size(); i++) {
     c10::IValue& value = (*stack)[i];

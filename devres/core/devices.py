@@ -1,8 +1,9 @@
 """Devices and streams, for the host and for any accelerator that torch knows."""
 
+import numbers
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -13,8 +14,11 @@ Where: TypeAlias = torch.Tensor | torch.device | str
 HOST = torch.device("cpu")
 
 
-def resolve(where: object, caller: str) -> torch.device:
-    """The device that `where` means, with an index if it is an accelerator."""
+def resolve(where: object, caller: str, *, by_index: bool = False) -> torch.device:
+    """The existing device that `where` means, spelled as its tensors spell it.
+
+    `caller` starts the message of an error. With `by_index`, a number means that accelerator.
+    """
     if isinstance(where, torch.Tensor):
         device = where.device
     elif isinstance(where, torch.device | str):
@@ -22,6 +26,12 @@ def resolve(where: object, caller: str) -> torch.device:
             device = torch.device(where)
         except RuntimeError:
             raise ValueError(f"{caller}: {where!r} is not a device. {_choices()}") from None
+    elif by_index and isinstance(where, numbers.Integral) and not isinstance(where, bool):
+        if not 0 <= int(where) < len(present := accelerators()):
+            raise ValueError(f"{caller}: the device {where} does not exist. {_choices()}")
+        return present[int(where)]
+    elif by_index:
+        raise TypeError(f"{caller}: expected a device, its name or its index, not {where!r:.80}.")
     else:
         raise TypeError(
             f"{caller}: expected a tensor, a torch.device or a name such as 'cuda:0', "
@@ -35,13 +45,19 @@ def resolve(where: object, caller: str) -> torch.device:
             f"{caller}: the meta device holds no data, so it can have no plan. Move the model "
             "and its input to a real device first, as with model.to_empty(device=...)."
         )
-    if (device.index or 0) >= _count(device.type):
+    if not 0 <= (device.index or 0) < _count(device.type):
         raise ValueError(f"{caller}: the device {device} does not exist. {_choices()}")
     if device.index is not None:
         return device
     if device.type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device(device.type, torch.accelerator.current_device_index())
+
+
+def accelerators() -> list[torch.device]:
+    """Every device of torch's accelerator, real or simulated; none if its driver is unusable."""
+    kind = (torch.accelerator.current_accelerator(check_available=True) or HOST).type
+    return [torch.device(kind, index) for index in range(_count(kind))]
 
 
 def _count(device_type: str) -> int:
@@ -54,12 +70,32 @@ def _count(device_type: str) -> int:
 
 
 def _choices() -> str:
-    kind = (torch.accelerator.current_accelerator() or HOST).type
-    names = ["cpu", *(f"{kind}:{index}" for index in range(_count(kind)))]
-    return f"Use one of this process's devices: {', '.join(names)}."
+    return f"Use one of this process's devices: {', '.join(map(str, [HOST, *accelerators()]))}."
 
 
-def made_current(device: torch.device) -> AbstractContextManager[Any]:
+def has_float64(device: torch.device) -> bool:
+    """False for Apple's MPS, which can hold neither float64 nor complex128."""
+    if device.type in ("cpu", "cuda"):
+        return True
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
+def has_streams(device: torch.device) -> bool:
+    """False for the CPU and for MPS, whose one stream can be neither queried nor waited for."""
+    if device.type in ("cpu", "cuda"):
+        return device.type == "cuda"
+    try:
+        torch.accelerator.current_stream(device).query()
+    except RuntimeError:
+        return False
+    return True
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
     if device.type == "cpu":
         return nullcontext()
     if device.type == "cuda":
@@ -92,9 +128,26 @@ def handle_of(stream: torch.Stream) -> int:
     return stream.cuda_stream if isinstance(stream, torch.cuda.Stream) else stream.stream_id
 
 
+def finish_stream(stream: torch.Stream) -> None:
+    """Wait for the work queued on a stream."""
+    if has_streams(stream.device):
+        stream.synchronize()
+    else:
+        finish_device(stream.device)
+
+
 def finish_current_stream(device: torch.device) -> None:
     if (stream := current_stream(device)) is not None:
-        stream.synchronize()
+        finish_stream(stream)
+
+
+def finish_device(device: torch.device) -> None:
+    """Wait for all of a device's streams. On CUDA this ruins any graph capture under way."""
+    if device.type == "cuda":
+        # Before torch 2.14, torch.accelerator.synchronize would also open a context on GPU 0.
+        torch.cuda.synchronize(device)
+    elif device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -111,8 +164,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def empty_torch_cache(device: torch.device) -> None:
-    with made_current(device):
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-        elif device.type != "cpu":
-            torch.accelerator.empty_cache()
+    # Not torch.accelerator.empty_cache, which needs a kind of allocator that MPS long lacked.
+    if device.type != "cpu":
+        with made_current(device):
+            torch.get_device_module(device).empty_cache()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from devres.testing.simulated import set_capacity, simulate
+from devres.testing.simulation.devices import set_capacity, simulate
 
 _SETTING = "devres_simulated_devices"
 

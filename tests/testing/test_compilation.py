@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from devres.testing import native
+from devres.testing.simulation import library
 from tests.support import run_together
 
 
@@ -32,21 +32,32 @@ def compile_count(tmp_path, monkeypatch):
 
 
 def test_it_compiles_once_and_says_so(sources, compile_count, capsys):
-    first = native.compiled(sources, sources / "cache")
+    first = library.compiled(sources, sources / "cache")
     assert (
         f"compiling the simulated device for torch {torch.__version__}" in capsys.readouterr().err
     )
-    assert native.compiled(sources, sources / "cache") == first
+    assert library.compiled(sources, sources / "cache") == first
     assert (compile_count(), capsys.readouterr().err) == (1, "")
 
 
 def test_another_torch_or_source_gets_its_own_library(sources, compile_count, monkeypatch):
-    libraries = {native.compiled(sources, sources / "cache")}
+    libraries = {library.compiled(sources, sources / "cache")}
     (sources / "part.h").write_text("// edited")
-    libraries.add(native.compiled(sources, sources / "cache"))
+    libraries.add(library.compiled(sources, sources / "cache"))
     monkeypatch.setattr(torch, "__version__", "99.0")
-    libraries.add(native.compiled(sources, sources / "cache"))
+    libraries.add(library.compiled(sources, sources / "cache"))
     assert len(libraries) == compile_count() == 3
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda whole: b"", lambda whole: whole[:-1], lambda whole: b"\0" + whole[1:]]
+)
+def test_a_damaged_library_is_compiled_again(sources, compile_count, damage):
+    path = library.compiled(sources, sources / "cache")
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert library.compiled(sources, sources / "cache").read_bytes() == whole
+    assert compile_count() == 2
 
 
 def test_ranks_that_start_together_compile_once(sources, compile_count, monkeypatch):
@@ -58,14 +69,14 @@ def test_ranks_that_start_together_compile_once(sources, compile_count, monkeypa
         flock(file, operation)
 
     monkeypatch.setattr(fcntl, "flock", flock_together)
-    seen = run_together(4, lambda _: native.compiled(sources, sources / "cache").read_text())
-    assert (seen, compile_count()) == (["library"] * 4, 1)
+    seen = run_together(4, lambda _: library.compiled(sources, sources / "cache").read_bytes()[:7])
+    assert (seen, compile_count()) == ([b"library"] * 4, 1)
 
 
 def test_a_failed_compile_shows_why_and_caches_nothing(sources, compile_count, monkeypatch):
     monkeypatch.setenv("CXX", f"'{sys.executable}' '{sources / 'compiler.py'}' --fail")
     with pytest.raises(RuntimeError, match=r"(?s)could not compile.*a complaint"):
-        native.compiled(sources, sources / "cache")
+        library.compiled(sources, sources / "cache")
     assert [path.suffix for path in (sources / "cache").iterdir()] == [".lock"]
 
 
@@ -74,10 +85,10 @@ def test_a_missing_compiler_is_explained(sources, monkeypatch, cxx, cause):
     monkeypatch.setenv("PATH", str(sources))
     monkeypatch.setenv("CXX", cxx)
     with pytest.raises(RuntimeError, match=f"{cause}.*Install one"):
-        native.compiled(sources, sources / "cache")
+        library.compiled(sources, sources / "cache")
 
 
 def test_an_unusable_cache_folder_is_explained(sources, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(sources / "part.h"))
     with pytest.raises(RuntimeError, match="Set XDG_CACHE_HOME"):
-        native.compiled(sources, native.cache_folder())
+        library.compiled(sources, library.cache_folder())

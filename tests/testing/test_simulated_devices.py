@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from devres.testing import set_capacity, simulate
-from devres.testing.stream_log import stream_log
+from devres.testing.simulation.probes import stream_log
 from tests.support import run_together
 
 
@@ -266,3 +266,31 @@ def test_a_full_device_raises_and_loses_nothing(devices, grow):
 def test_a_bad_capacity_is_refused(device, nbytes, error):
     with pytest.raises(error, match="capacity"):
         set_capacity(device, nbytes)
+
+
+@pytest.mark.parametrize(
+    "widen",
+    [
+        torch.Tensor.double,
+        lambda x: x.to(torch.complex128),
+        lambda x: x.sum(dtype=torch.float64),
+        lambda x: x.to("cpu", torch.float64),
+        lambda x: torch.ones(3, dtype=torch.float64).to(x.device),
+    ],
+)
+def test_a_device_like_mps_refuses_double_precision(mps, widen):
+    x = torch.ones(3, dtype=torch.float64).to(mps, torch.float32)
+    with pytest.raises(TypeError, match="float64"):
+        widen(x)
+    assert (x * 0.5).cpu().double().tolist() == [0.5] * 3
+
+
+def test_a_device_like_mps_has_one_stream_that_cannot_be_waited_for(mps):
+    stream = torch.Stream(mps)
+    assert stream == torch.accelerator.current_stream(mps)
+    x = torch.ones(1, device=mps)
+    for call in stream.synchronize, stream.query, lambda: x.record_stream(stream):
+        with pytest.raises(RuntimeError, match="doesn't support"):
+            call()
+    stream.record_event().synchronize()
+    torch.accelerator.synchronize(mps)

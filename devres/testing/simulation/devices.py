@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from devres.testing import device_module, native, operators, torch_private, transfers
+from devres.testing.simulation import _torch, device_module, library, operators, transfers
 
 MAX_DEVICES = 64  # kMaxDevices in devices.h
 
@@ -28,7 +28,7 @@ def simulate(n: int) -> list[torch.device]:
             _refuse_if_too_late(n)
             first_call = device_module.count == 0
             device_module.count = int(n)
-            native.library().sim_set_device_count(int(n))
+            library.load().sim_set_device_count(int(n))
             if first_call:
                 _install()
     return [torch.device("sim", index) for index in range(n)]
@@ -54,12 +54,12 @@ def set_capacity(device: torch.device | str | int, nbytes: int | None) -> None:
             )
         if not 0 <= nbytes < 2**63:
             raise ValueError(f"The capacity must be from 0 to 2**63 - 1 bytes, not {nbytes}.")
-    index = torch_private.device_index(where)
-    native.library().sim_set_capacity(index, -1 if nbytes is None else int(nbytes))
+    index = _torch.device_index(where)
+    library.load().sim_set_capacity(index, -1 if nbytes is None else int(nbytes))
 
 
 def _refuse_if_too_late(n: int) -> None:
-    if (other := torch_private.custom_backend_name()) not in (None, "sim"):
+    if (other := _torch.custom_backend_name()) not in (None, "sim"):
         raise RuntimeError(
             f"torch has room for one custom device type, and {other!r} has taken it. Call simulate "
             "in a process that does not load that backend (TORCH_DEVICE_BACKEND_AUTOLOAD=0 stops "
@@ -67,7 +67,7 @@ def _refuse_if_too_late(n: int) -> None:
         )
     if torch.cuda.is_initialized():
         reason = "CUDA is already in use, and a process has only one kind of accelerator"
-    elif native.library().sim_autograd_has_started():
+    elif library.load().sim_autograd_has_started():
         reason = (
             "backward() has already run, and at that moment autograd fixed the number of devices "
             f"that it serves ({device_module.count} simulated)"
@@ -82,12 +82,12 @@ def _refuse_if_too_late(n: int) -> None:
 
 def _install() -> None:
     torch.utils.rename_privateuse1_backend("sim")
-    native.library().sim_install()
-    torch_private.register_device_module("sim", device_module)
+    library.load().sim_install()
+    _torch.register_device_module("sim", device_module)
     operators.install()
     transfers.install()
     _hide_real_accelerators()
-    atexit.register(native.library().sim_drain_autograd_threads)
+    atexit.register(library.load().sim_drain_autograd_threads)
 
 
 def _hide_real_accelerators() -> None:

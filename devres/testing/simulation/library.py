@@ -14,16 +14,18 @@ from pathlib import Path
 
 import torch
 
-from devres.testing import torch_private
+from devres.testing.simulation import _torch
 
 _TORCH = Path(torch.__file__).parent
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
+def load() -> ctypes.CDLL:
     """The loaded backend. Loading alone changes nothing in torch."""
     backend = ctypes.CDLL(str(compiled(source_folder(), cache_folder())))
     backend.sim_autograd_has_started.restype = ctypes.c_bool
+    backend.sim_set_like_mps.argtypes = [ctypes.c_int, ctypes.c_bool]
     backend.sim_set_capacity.argtypes = [ctypes.c_int, ctypes.c_int64]
     backend.sim_open_log.restype = ctypes.c_int64
     backend.sim_read_log.argtypes = [ctypes.c_int64, ctypes.c_void_p]
@@ -32,8 +34,8 @@ def library() -> ctypes.CDLL:
 
 
 def source_folder() -> Path:
-    installed = Path(__file__).with_name("simulated_src")
-    return installed if installed.is_dir() else Path(__file__).parents[2] / "csrc" / "simulated"
+    installed = Path(__file__).with_name("src")
+    return installed if installed.is_dir() else Path(__file__).parents[3] / "csrc" / "simulated"
 
 
 def cache_folder() -> Path:
@@ -43,7 +45,7 @@ def cache_folder() -> Path:
 def compiled(sources: Path, cache: Path) -> Path:
     """The path of the library for these sources and this torch, compiled if need be."""
     target = cache / f"simulated-torch{torch.__version__}-{_fingerprint(sources)}.so"
-    if target.exists():
+    if _is_whole(target):
         return target
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -61,13 +63,25 @@ def compiled(sources: Path, cache: Path) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError:
             pass  # Some network file systems have no locks. Each rank then compiles for itself.
-        if not target.exists():
+        if not _is_whole(target):
             _compile(sources, target)
     return target
 
 
+def _is_whole(target: Path) -> bool:
+    """Whether a library ends with its own checksum, as `_compile` left it.
+
+    A full disk or a power cut can leave it short, and loading that would crash, not raise.
+    """
+    try:
+        content = target.read_bytes()
+    except OSError:
+        return False
+    return content[-_CHECKSUM_BYTES:] == hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest()
+
+
 def _flags() -> list[str]:
-    return ["-std=c++20", "-O1", "-shared", "-fPIC", torch_private.CXX_ABI_FLAG]
+    return ["-std=c++20", "-O1", "-shared", "-fPIC", _torch.CXX_ABI_FLAG]
 
 
 def _fingerprint(sources: Path) -> str:
@@ -115,6 +129,8 @@ def _compile(sources: Path, target: Path) -> None:
                 "compiler; set CXX to choose one.\n"
                 f"$ {shlex.join(command)}\n{result.stderr[-4000:]}"
             )
+        content = partial.read_bytes()
+        partial.write_bytes(content + hashlib.sha256(content).digest())  # which loaders ignore
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 import torch.cuda.nccl
 
-from devres.testing import torch_private
+from devres.testing.simulation import _torch
 
 
 def install() -> None:
-    torch_private.replace_cuda_transfers(broadcast, scatter, gather)
+    _torch.replace_cuda_transfers(broadcast, scatter, gather)
     # The original declines simulated tensors too, but warns first on builds without NCCL.
     vars(torch.cuda.nccl).update(is_available=lambda tensors: False)
 
@@ -23,7 +23,7 @@ def broadcast(
     source, *others = map(_device, indices)
     if any(tensor.device != source for tensor in tensors):
         raise RuntimeError(f"All tensors must be on devices[0], which is {source}")
-    return [list(tensors), *torch_private.copy_coalesced(tensors, others, buffer_size)]
+    return [list(tensors), *_torch.copy_coalesced(tensors, others, buffer_size)]
 
 
 def scatter(

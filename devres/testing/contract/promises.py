@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from devres.testing import observation
-from devres.testing.interleaving import Turns, in_threads
-from devres.testing.trial import SEEDS, Broken, Trial, on_host
+from devres.testing.contract import observation
+from devres.testing.contract.interleaving import Turns, in_threads
+from devres.testing.contract.trial import SEEDS, Broken, Trial, on_host
 
 _FREE_RUNNING_ROUNDS = 5
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from devres.testing import torch_private
+from devres.testing.simulation import _torch
 
 count = 0
 
@@ -32,7 +32,7 @@ def device_count() -> int:
 
 
 def device(which: Any) -> contextlib.AbstractContextManager[Any]:
-    return torch.accelerator.device_index(torch_private.device_index(which))
+    return torch.accelerator.device_index(_torch.device_index(which))
 
 
 def stream(which: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:

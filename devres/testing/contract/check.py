@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from devres.core.resource import DeviceResource
-from devres.testing.promises import REPEATABLE, REUSABLE, Promise, promises_of
-from devres.testing.trial import Broken, NoTensors, Trial
+from devres.testing.contract.promises import REPEATABLE, REUSABLE, Promise, promises_of
+from devres.testing.contract.trial import Broken, NoTensors, Trial
 
 _WORKS = Promise(
     Trial.record_expected,

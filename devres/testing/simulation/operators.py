@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devres.testing import native, torch_private
+from devres.testing.simulation import _torch, library
 
 # Their generic kernels would hand a custom device to operators that the CPU does not have.
 _ALSO_ON_HOST = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
@@ -30,14 +30,14 @@ _libraries: list[torch.library.Library] = []
 
 def install() -> None:
     # A generic kernel wins over a backend's fallback, so each CPU kernel is claimed by name.
-    for name in {*torch_private.operators_with_cpu_kernels(), *_ALSO_ON_HOST}:
-        native.library().sim_run_on_host(*name.encode().split(b"::"))
+    for name in {*_torch.operators_with_cpu_kernels(), *_ALSO_ON_HOST}:
+        library.load().sim_run_on_host(*name.encode().split(b"::"))
 
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend((aten, everything))
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
-        aten.impl(torch_private.FUSED_LSTM_CELL, _lstm_cell, key)
-        aten.impl(torch_private.FUSED_GRU_CELL, _gru_cell, key)
+        aten.impl(_torch.FUSED_LSTM_CELL, _lstm_cell, key)
+        aten.impl(_torch.FUSED_GRU_CELL, _gru_cell, key)
 
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for names, dtype in ((_LOW_PRECISION, None), (_FULL_PRECISION, torch.float32)):
@@ -61,7 +61,7 @@ def _autocast(
         )
         return value.to(target or torch.get_autocast_dtype("sim")) if eligible else value
 
-    with torch_private.below_autocast():
+    with _torch.below_autocast():
         return operator(*map(cast, args), **kwargs)
 
 

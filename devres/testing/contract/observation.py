@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from devres.testing import torch_private
-from devres.testing.interleaving import untraced
+from devres.testing.contract.interleaving import untraced
+from devres.testing.simulation import _torch
 
 _MAX_OBJECTS_SEARCHED = 10_000
 
@@ -125,13 +125,11 @@ class WriteWatch:
         return Mode()
 
     def _observe(self, thread: int, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        inputs = [t for t in tensors_in((args, kwargs)) if torch_private.has_own_memory(t)]
-        versions = [torch_private.version(tensor) for tensor in inputs]
+        inputs = [t for t in tensors_in((args, kwargs)) if _torch.has_own_memory(t)]
+        versions = [_torch.version(tensor) for tensor in inputs]
         result = func(*args, **kwargs)
-        written = [
-            t for t, v in zip(inputs, versions, strict=True) if torch_private.version(t) != v
-        ]
-        outputs = [t for t in (*tensors_in(result), *written) if torch_private.has_own_memory(t)]
+        written = [t for t, v in zip(inputs, versions, strict=True) if _torch.version(t) != v]
+        outputs = [t for t in (*tensors_in(result), *written) if _torch.has_own_memory(t)]
         for tensor in inputs:
             _, writers = self._writes.get((tensor.device, tensor.data_ptr()), (None, []))
             if thread in writers and writers[-1] != thread:

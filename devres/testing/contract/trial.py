@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from devres.core.resource import DeviceResource
-from devres.testing.observation import SeededInputs, difference, tensors_in
+from devres.testing.contract.observation import SeededInputs, difference, tensors_in
 
 # One set of random inputs for each of the threads that run together.
 SEEDS = range(4)

@@ -1,0 +1,1 @@
+"""`check_resource`, and the promises that it tests."""

@@ -1,0 +1,1 @@
+"""Simulated devices: the Python half of csrc/simulated."""
