@@ -205,7 +205,17 @@ bool shorten_enter(PyObject* module) {
          PyObject_SetAttrString(lease_type, "__enter__", binder) == 0;
 }
 
+// The entry that this thread's innermost `with` holds.
+PyObject* held_entry(PyObject* self, void*) {
+  if (Hold* hold = last_hold_of_this_thread(as<Lease>(self))) return Py_NewRef(object(hold->entry));
+  PyErr_SetString(PyExc_RuntimeError, "This thread has not entered the lease.");
+  return nullptr;
+}
+
+PyGetSetDef properties[] = {{"_entry", held_entry, nullptr, nullptr, nullptr}, {}};
+
 PyMethodDef methods[] = {
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, nullptr},
     {"__enter__", enter, METH_NOARGS, nullptr},
     {"__exit__", method(leave), METH_FASTCALL, nullptr},
     {"__reduce__", refuse_copy, METH_NOARGS, nullptr},
@@ -241,6 +251,7 @@ bool add_lease_type(PyObject* module) {
       slot(Py_tp_call, call_to_enter),
       slot(Py_tp_methods, methods),
       slot(Py_tp_members, members),
+      slot(Py_tp_getset, properties),
       slot(Py_tp_traverse, traverse<Lease>),
       slot(Py_tp_dealloc, destroy),
       {}};

@@ -6,6 +6,7 @@ A *resource* declares, a *plan* is the native object built for one device, a *le
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from devres._native import Lease
 from devres.core import ddp as _ddp
 from devres.core import process as _process
 from devres.core.factory import resource
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DataParallel",
     "DeviceResource",
+    "Lease",
     "Pool",
     "check",
     "cuda",

@@ -80,9 +80,10 @@ def _evict(shelf: Shelf, entry: Entry, remedy: str | None) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Recognises torch and Python. On the host, torch raises a plain RuntimeError."""
+    """Recognises torch and Python. On the host and on MPS, torch raises a plain RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        isinstance(error, RuntimeError)
+        and any(words in str(error) for words in ("can't allocate memory", "out of memory"))
     )
 
 

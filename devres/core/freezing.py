@@ -17,7 +17,7 @@ from devres.core.keys import CACHE, Ancestor, Field, Items, Key, Node, Parts, St
 # Entries of a module's __dict__ that no plan depends on: some always there, some not.
 _BOOKKEEPING = private.MODULE_BOOKKEEPING | {CACHE}
 _OPTIONAL = (private.IS_REPLICA, private.FORMER_PARAMETERS, private.COMPILED_CALL)
-_OPTIONAL_IN_RESOURCES = (*_OPTIONAL, "source_check", "max_plans")
+_OPTIONAL_IN_RESOURCES = (*_OPTIONAL, "source_check", "max_plans", keys.STAND_INS)
 NOT_STATE = _BOOKKEEPING.union(_OPTIONAL_IN_RESOURCES)
 
 
@@ -117,6 +117,7 @@ class _Freezer:
                 parameters[name] = attributes.pop(name)
         attributes.pop(private.COMPILED_CALL, None)
         optional = _OPTIONAL_IN_RESOURCES if isinstance(module, Lookup) else _OPTIONAL
+        optional += getattr(type(module), "_not_state", ())
         skeleton |= {name: attributes.pop(name) for name in optional if name in attributes}
         skeleton["training"] = False  # train() does not invalidate, so a build must not see it
         if isinstance(skeleton.get(CACHE), _native.Cache):

@@ -18,6 +18,7 @@ from devres.core import bindings
 from devres.core import torch_private as private
 
 CACHE = "_devres_cache"
+STAND_INS = "_devres_stand_ins"
 
 
 class Check(IntEnum):

@@ -96,10 +96,12 @@ def _release_outdated(
     current = {id(snapshot.origin): snapshot.value for snapshot in keys.snapshots(key)}
 
     def is_outdated(entry: Entry) -> bool:
-        return not keys.matches(entry.key, resource, None, keys.Check.QUIET) or any(
+        stands_in = keys.STAND_INS in vars(resource) or keys.STAND_INS in entry.key.state.skeleton
+        if not stands_in and not keys.matches(entry.key, resource, None, keys.Check.QUIET):
+            return True
+        return any(
             not _native.same_source(snapshot, value)
-            for argument in entry.key.args
-            for snapshot in keys.snapshots(argument)
+            for snapshot in keys.snapshots(entry.key)
             if (value := current.get(id(snapshot.origin))) is not None
         )
 

@@ -1,7 +1,7 @@
 """The class that users derive from."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from devres.core import devices, disposal, eviction, freezing, keys, lookup, mov
 from devres.core.cache import Cache
 from devres.core.torch_private import ObservedModule
 
+Plan = TypeVar("Plan")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 # State like any other, replaced whenever an assignment could hide an edit.
@@ -24,7 +25,7 @@ def does_nothing(method: Method) -> Method:
     return method
 
 
-class DeviceResource(Lookup, ObservedModule):
+class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
     """Declares an object that belongs to one device, and lends the right one on each.
 
     A subclass writes `build`. Assigned to a module, it then survives `.to()`, `DataParallel`, DDP,
@@ -47,6 +48,11 @@ class DeviceResource(Lookup, ObservedModule):
     shareable: bool = False
     source_check: Literal["content", "version"] = "content"
     max_plans: int = 16
+
+    # For devres's own subclasses.
+    _not_state: tuple[str, ...] = ()  # attributes that the frozen view has, but no plan depends on
+    _always_state: tuple[str, ...] = ()  # state, even where `depends_on` omits them
+    _recurring_nbytes: int = 0  # room for plans that recur, beyond the default `max_plans`
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,7 +106,7 @@ class DeviceResource(Lookup, ObservedModule):
         if name in ("max_plans", "source_check"):
             for shelf in lookup.read_settings(self).shelves():
                 eviction.enforce_limits(shelf)
-        elif name not in freezing.NOT_STATE and name != "__dict__":  # replicas are made that way
+        elif name not in (*freezing.NOT_STATE, *self._not_state, "__dict__"):
             cache.allows_get = False
             if _hides_edits(value):
                 vars(self)[_REVISION] = object()
