@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devres.nufft import density, entry
-from devres.nufft.settings import Settings, check_settings
+from devres.nufft import entry
+from devres.nufft.checks import Settings
 
 
 def _settings(shape: tuple[int, ...], eps: Any, sign: int, *others: Any) -> Settings:
     # Sizes may be symbolic, and are checked when the graph runs.
-    return check_settings(tuple(shape), None if eps is None else float(eps), int(sign), *others)
+    return Settings(tuple(shape), None if eps is None else float(eps), int(sign), *others)
 
 
 @torch.compiler.allow_in_graph
@@ -37,8 +37,3 @@ def normal(
     handle: Tensor | None, trusts_versions: bool, settings: tuple[Any, ...], *rest: Any
 ) -> Tensor:
     return entry.normal(handle, trusts_versions, _settings(*settings), *rest)
-
-
-@torch.compiler.allow_in_graph
-def density_weights(handle: Tensor, settings: tuple[Any, ...], points: Tensor) -> Tensor:
-    return density.density_weights(handle, _settings(*settings), points)

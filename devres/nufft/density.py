@@ -1,37 +1,59 @@
 """Density compensation by the fixed-point iteration of Pipe and Menon: w ← w / (C w).
 
 Here C has the entries |(A Aᴴ)_jl|² / ∏N. Then C w = 1 says that w minimises the Frobenius norm
-of AᴴWA - I, so the weights need no further scaling. C is applied as a pair of transforms on
-the doubled grid with a triangular taper between them.
+of AᴴWA - I, so the weights need no further scaling.
+
+C is a transform to the lags -N < m < N, a triangular taper, and a transform back. Those lags
+fill a grid of twice the image's length, which in three dimensions takes eight times its memory.
+So they are visited in blocks of the image's own shape, each moved into place by a phase. Since
+w is real, the lags m and -m give conjugates, and half of the blocks are enough.
 """
 
+import itertools
 import math
 
 import torch
 from torch import Tensor
 
-from devres.nufft import entry, host
-from devres.nufft.settings import Settings, check_points
+from devres.nufft import transforms
+from devres.nufft.checks import Settings, in_radians
+from devres.nufft.store import Store
 
-_ITERATIONS = 20
 
-
-def density_weights(owner: entry.Owner, doubled: Settings, points: Tensor) -> Tensor:
-    check_points(points, len(doubled.shape))
+def density_weights(store: Store, settings: Settings, points: Tensor, iterations: int) -> Tensor:
     dtype = torch.promote_types(points.dtype, torch.float32)
-    if points.is_cpu and not torch.compiler.is_compiling():
-        host.require_memory(6 * math.prod(doubled.shape) * dtype.itemsize, "Density compensation")
-    taper = torch.ones((), dtype=dtype, device=points.device)
-    for size in doubled.shape:
-        lags = torch.arange(size, dtype=dtype, device=points.device) - size // 2
-        taper = taper.unsqueeze(-1) * (1 - lags.abs() / max(1, size // 2))
-    diagonal = max(1, math.prod(size // 2 for size in doubled.shape))
-
     weights = points.new_ones((*points.shape[:-2], points.shape[-1]), dtype=dtype)
-    for _ in range(_ITERATIONS):
-        spread = entry.transform(owner, False, doubled, 1, "weights", weights, points)
-        density = entry.transform(owner, False, doubled, 2, "weights", spread * taper, points).real
+    modes = max(1, math.prod(settings.shape))
+    plain = Settings(settings.shape, None, -1, False, None, settings.backend, settings.periods)
+    # The first lag of each block: along the first axis only 0, and along the others also -N.
+    corners = itertools.product([0], *[(0, -size) for size in settings.shape[1:]])
+    blocks = [_block(plain, points, corner, weights) for corner in corners]
+
+    for _ in range(iterations):
+        density = torch.zeros_like(weights)
+        for phase, tapers in blocks:
+            lags = transforms.adjoint(store, plain, weights * phase, points)
+            for taper in tapers:
+                lags.mul_(taper)
+            density = density + (transforms.forward(store, plain, lags, points) * phase.conj()).real
+            del lags
         # Beside a dense cluster, the transforms' error could make an isolated point's density
         # negative. Its own contribution is a true lower bound; half of it is never reached else.
-        weights = weights / torch.maximum(density, weights * (diagonal / 2))
-    return weights
+        weights = weights / torch.maximum(density, weights * (modes / 2))
+    return weights if settings.norm is None else weights * modes
+
+
+def _block(
+    settings: Settings, points: Tensor, corner: tuple[int, ...], like: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """The phase that moves the grid's first mode to the lag `corner`, and each axis's taper."""
+    rows = torch.atleast_2d(in_radians(points, settings.periods)).unbind(-2)
+    angle, tapers = torch.zeros_like(rows[0]), []
+    for axis, numbers in enumerate(transforms.mode_numbers(settings, like)):
+        size = settings.shape[axis]
+        shift = corner[axis] + size // 2
+        angle = angle + rows[axis] * shift
+        lags = numbers + shift
+        taper = 1 - lags.abs() / size
+        tapers.append(taper * (1 + lags.sign()) if axis == 0 else taper)  # m stands for -m too
+    return torch.complex(angle.cos().to(like), angle.sin().to(like)), tapers

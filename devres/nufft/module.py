@@ -1,27 +1,20 @@
 """The NUFFT as a module that owns its points and plans."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from devres.nufft import entry
-from devres.nufft.density import density_weights
+from devres.nufft import checks, density, entry, transforms
+from devres.nufft.checks import Settings, Shape
 from devres.nufft.operators import can_run_directly
-from devres.nufft.settings import (
-    cached_settings,
-    check_finite,
-    check_points,
-    check_settings,
-    check_shape,
-)
 from devres.nufft.store import Store
-from devres.nufft.torch_private import AmendsConversions, Conversion, buffer_or_attribute, child
+from devres.nufft.torch_private import AmendsConversions, Conversion, is_replica
 
 _POINT_DTYPES = (torch.float32, torch.float64)
+_LARGEST_EXACT_IN_FLOAT32 = 2**24
+_METHODS = ("auto", "toeplitz", "transforms")
 
 
 class Nufft(AmendsConversions):
@@ -31,20 +24,24 @@ class Nufft(AmendsConversions):
     Precision follows the data.
 
     Args:
-        points: In radians, of shape `(d, M)`, row `i` going with axis `i` of the grid. `(M,)`
-            serves in one dimension, and `(B, d, M)` pairs with the data's first axis. Kept as
-            `points`: a parameter if it is one, and otherwise a buffer.
+        points: Of shape `(d, M)`, row `i` going with axis `i` of the grid, or `(M,)` in one
+            dimension. Any leading axes pair with the data's first axes, and size 1 broadcasts.
+            Kept as `points`: a parameter if it is one, and otherwise a buffer.
         shape: The grid, of 1 to 3 axes.
         eps: The relative error to aim at: by default 1e-4 in single precision, 1e-9 in double.
         sign: Of the exponent.
         fft_order: Whether mode 0 comes first, as for `torch.fft.fftn`, and not in the middle.
         norm: `"ortho"` scales A by 1/√∏N.
-        backend: `"ducc0"`, `"finufft"`, `"cufinufft"`, or `"auto"` for the fastest installed.
+        backend: `"torch"`, `"ducc0"`, `"finufft"`, `"cufinufft"`, or `"auto"` for the fastest.
         source_check: `"version"` promises that points and weights are edited only in ways that
             torch counts, which saves comparing them on each call, and on a GPU a wait.
+        unit: Where the edge of k-space lies: `"radians"` at π, `"cycles"` at 0.5, `"grid"` at N/2.
+            None means radians, with a warning if the points look like another unit.
+        persistent: False keeps fixed points out of the `state_dict`.
     """
 
     points: Tensor
+    unit: str | None = None  # for models that were saved without one
 
     def __init__(
         self,
@@ -57,60 +54,102 @@ class Nufft(AmendsConversions):
         norm: str | None = None,
         backend: str = "auto",
         source_check: str = "content",
+        unit: str | None = None,
+        persistent: bool = True,
     ) -> None:
         super().__init__()
-        settings = check_settings(check_shape(shape), eps, sign, fft_order, norm, backend)
-        self.shape, self.eps, self.sign, self.fft_order, self.norm, self.backend = settings
-        if not isinstance(points, Tensor):  # through NumPy, which keeps Python's floats double
-            points = torch.as_tensor(np.array(points))
-        check_points(points, len(self.shape))
-        if can_run_directly(points) and not points.is_meta:
-            check_finite(points)
-        if isinstance(points, nn.Parameter):
-            self.points = points
-        else:
-            wide = points if points.dtype in _POINT_DTYPES else points.float()
-            self.register_buffer("points", wide)
+        settings = checks.check_settings(shape, eps, sign, fft_order, norm, backend, unit)
+        self.shape, self.eps, self.sign, self.fft_order, self.norm, self.backend = settings[:6]
+        self.unit = unit
         self.plans = Store(source_check)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """A x: from `(..., *shape)` to `(..., M)`."""
-        if torch.compiler.is_compiling():
-            return self._compiled("transform", 2, "x", x, self.points)
-        return self._transform(2, "x", x)
+        if not isinstance(points, Tensor):  # through NumPy, which keeps Python's floats double
+            points = torch.as_tensor(np.array(points))
+        checks.check_points(points, len(self.shape))
+        reach = 0.0
+        if can_run_directly(points) and not points.is_meta:
+            reach = checks.check_finite(points)
+            self.plans.doubt_unit(settings, reach, points.shape[-1])
+        if isinstance(points, nn.Parameter):
+            if not persistent:
+                raise ValueError(
+                    "persistent=False is for fixed points, and these are a Parameter, which torch "
+                    "always saves. Pass points.detach(), or leave out persistent."
+                )
+            self.points = points
+            return
+        if points.dtype not in _POINT_DTYPES:
+            points = points.float() if reach < _LARGEST_EXACT_IN_FLOAT32 else points.double()
+        self.register_buffer("points", points, persistent=persistent)
 
-    def adjoint(self, y: Tensor) -> Tensor:
-        """Aᴴ y: from `(..., M)` to `(..., *shape)`."""
-        if torch.compiler.is_compiling():
-            return self._compiled("transform", 1, "y", y, self.points)
-        return self._transform(1, "y", y)
+    def forward(
+        self, x: Tensor, *, maps: Tensor | None = None, basis: Tensor | None = None
+    ) -> Tensor:
+        """A x: from `(..., *shape)` to `(..., M)`.
+
+        Args:
+            maps: Coil sensitivities `(..., C, *shape)`. The result is then `(..., C, M)`.
+            basis: Of shape `(K, M)`. Then `x` is `(..., K, *shape)`, and the result is
+                Σ_k basis[k]·A x_k.
+        """
+        settings, points = self._settings(), self.points
+        x = self._checked_images(settings, x, points, None, maps, basis)
+        return transforms.forward(self.plans, settings, x, points, maps, basis)
+
+    def adjoint(
+        self, y: Tensor, *, maps: Tensor | None = None, basis: Tensor | None = None
+    ) -> Tensor:
+        """Aᴴ y: from `(..., M)` to `(..., *shape)`. The adjoint of `forward`, with its keywords."""
+        settings, points = self._settings(), self.points
+        y = self._checked_samples(settings, y, points, maps, basis)
+        return transforms.adjoint(self.plans, settings, y, points, maps, basis)
 
     def normal(
-        self, x: Tensor, *, weights: Tensor | None = None, maps: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        weights: Tensor | None = None,
+        maps: Tensor | None = None,
+        basis: Tensor | None = None,
+        method: str = "auto",
     ) -> Tensor:
-        """Σ_c conj(S_c)·AᴴWA(S_c·x), of the shape of `x`, for weights `(M,)`, maps `(C, *shape)`.
+        """`adjoint(weights * forward(x))`, both with `maps` and `basis`, but faster.
 
-        Once the same points and weights recur, this is a convolution with a cached kernel.
+        Args:
+            weights: Of shape `(M,)`. Any leading axes pair with those of `x`, as the points' do.
+            method: `"toeplitz"` convolves with a cached kernel, `"transforms"` applies A and then
+                Aᴴ, and `"auto"` chooses by the call's shapes.
         """
-        if torch.compiler.is_compiling():
-            return self._compiled("normal", x, self.points, weights, maps)
-        plans, settings = self.plans, cached_settings(*self._settings())
-        return entry.normal(plans, plans.trusts_versions, settings, x, self.points, weights, maps)
-
-    def density_weights(self) -> Tensor:
-        """Positive weights `(M,)` with which `adjoint(weights * y)` comes near to inverting A.
-
-        They are computed anew on each call, and are differentiable in the points.
-        """
-        # A store of its own, so that the plan for the doubled grid does not linger.
-        doubled = (tuple(2 * size for size in self.shape), None, -1, False, None, self.backend)
+        if method not in _METHODS:
+            raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
+        settings, points, plans = self._settings(), self.points, self.plans
+        x = self._checked_images(settings, x, points, weights, maps, basis)
+        is_plain = basis is None and settings.periods is None and points.ndim < 3
+        if method == "transforms" or not is_plain or (weights is not None and weights.ndim > 1):
+            y = transforms.forward(plans, settings, x, points, maps, basis)
+            y = y if weights is None else y * transforms.aligned(weights, y)
+            return transforms.adjoint(plans, settings, y, points, maps, basis)
         if torch.compiler.is_compiling():
             from devres.nufft import compiled
 
-            weights: Tensor = compiled.density_weights(self.plans.handle, doubled, self.points)
-        else:
-            weights = density_weights(Store(), cached_settings(*doubled), self.points)
-        return weights if self.norm is None else weights * math.prod(self.shape)
+            plain = tuple(settings)[:6]
+            return compiled.normal(
+                plans.handle, plans.trusts_versions, plain, x, points, weights, maps
+            )
+        return entry.normal(plans, plans.trusts_versions, settings, x, points, weights, maps)
+
+    def density_weights(self, iterations: int = 20) -> Tensor:
+        """Positive weights `(..., M)` with which `adjoint(weights * y)` comes near to inverting A.
+
+        They are computed anew on each call, and are differentiable in the points.
+        """
+        if not isinstance(iterations, int | np.integer) or iterations < 1:
+            raise ValueError(f"iterations must be a whole number, 1 or more, not {iterations!r}.")
+        settings, points = self._settings(), self.points
+        checks.check_points(points, len(settings.shape))
+        # A store of its own, so that a plan in the points' precision does not linger.
+        store = self.plans if torch.compiler.is_compiling() else Store()
+        return density.density_weights(store, settings, points, iterations)
 
     @property
     def source_check(self) -> str:
@@ -124,23 +163,75 @@ class Nufft(AmendsConversions):
         return (
             f"points={tuple(self.points.shape)}, shape={self.shape}, eps={self.eps}, "
             f"sign={self.sign}, fft_order={self.fft_order}, norm={self.norm!r}, "
-            f"backend={self.backend!r}"
+            f"backend={self.backend!r}, unit={self.unit!r}"
         )
 
-    def _settings(self) -> tuple[Any, ...]:
-        return self.shape, self.eps, self.sign, self.fft_order, self.norm, self.backend
+    def _settings(self) -> Settings:
+        """Checked on every call, since each is an attribute that the user may assign."""
+        return checks.check_settings(
+            self.shape, self.eps, self.sign, self.fft_order, self.norm, self.backend, self.unit
+        )
 
-    def _transform(self, kind: int, name: str, data: Tensor) -> Tensor:
-        plans, points = child(self, "plans"), buffer_or_attribute(self, "points")
-        settings = cached_settings(*self._settings())
-        return entry.transform(plans, plans.trusts_versions, settings, kind, name, data, points)
+    def _checked_images(
+        self,
+        settings: Settings,
+        x: Tensor,
+        points: Tensor,
+        weights: Tensor | None,
+        maps: Tensor | None,
+        basis: Tensor | None,
+    ) -> Tensor:
+        """`x` as complex numbers, expanded to the batch of the result."""
+        checks.check_points(points, len(settings.shape))
+        checks.check_tensor(x, "x")
+        core, meaning = settings.shape, None
+        if basis is not None:
+            checks.check_basis(basis, points, x)
+            core, meaning = (basis.shape[0], *core), "It holds an image for each row of basis."
+        self._refuse_split(points.shape[:-2], "points", x.shape[: -len(core)])
+        batch = checks.check_data(x, "x", core, points, meaning)
+        if weights is not None:
+            batch = checks.check_weights(weights, points, x, batch)
+            self._refuse_split(weights.shape[:-1], "weights", x.shape[: -len(core)])
+        if maps is not None:
+            checks.check_maps(maps, settings.shape, x, "x", batch)
+        return checks.broadcast(x, batch, len(core))
 
-    def _compiled(self, name: str, *rest: Any) -> Tensor:
-        from devres.nufft import compiled
+    def _checked_samples(
+        self,
+        settings: Settings,
+        y: Tensor,
+        points: Tensor,
+        maps: Tensor | None,
+        basis: Tensor | None,
+    ) -> Tensor:
+        """`y` as complex numbers, expanded to the batch of the result."""
+        ndim = checks.check_points(points, len(settings.shape))
+        checks.check_tensor(y, "y")
+        core: Shape = (points.shape[-1],)
+        meaning = None
+        if basis is not None:
+            checks.check_basis(basis, points, y)
+        if maps is not None:
+            checks.check_tensor(maps, "maps")
+            if maps.ndim > ndim and maps.shape[-ndim:] == settings.shape:
+                core, meaning = (maps.shape[-ndim - 1], *core), "It holds a row for each map."
+        self._refuse_split(points.shape[:-2], "points", y.shape[: -len(core)])
+        batch = checks.check_data(y, "y", core, points, meaning)
+        if maps is not None:
+            checks.check_maps(maps, settings.shape, y, "y", batch)
+        return checks.broadcast(y, batch, len(core))
 
-        plans, function = self.plans, getattr(compiled, name)
-        result: Tensor = function(plans.handle, plans.trusts_versions, self._settings(), *rest)
-        return result
+    def _refuse_split(self, leading: Shape, whose: str, batch: Shape) -> None:
+        """A replica's share of one frame would otherwise broadcast against all frames' points."""
+        if leading and batch and leading[0] not in (1, batch[0]) and is_replica(self):
+            raise ValueError(
+                f"This Nufft is a replica, with {whose} for {leading[0]} frames but data for "
+                f"{batch[0]}: DataParallel and Pool split a model's inputs, and copy its buffers "
+                "and parameters whole. Pass what differs by frame as an input of the model, and "
+                "call devres.nufft.type2(points, x) or type1. If one image is meant for all "
+                "frames, expand it."
+            )
 
     def _amend(self, convert: Conversion) -> Conversion:
         """Keep the points real and at least float32: half precision would move them silently."""

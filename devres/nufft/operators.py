@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devres.nufft.checks import Settings
 from devres.nufft.job import Job, Pin, result_shape, run_transform
 from devres.nufft.normal import run_normal
-from devres.nufft.settings import cached_settings
 from devres.nufft.store import find_store
 from devres.nufft.torch_private import (
     below_autograd,
@@ -50,7 +50,7 @@ def _transform(
     shape: list[int],
     *others: Any,
 ) -> Tensor:
-    settings = cached_settings(tuple(shape), *others)
+    settings = Settings(tuple(shape), *others)
     return run_transform(find_store(handle), settings, kind, data, points, targets)
 
 
@@ -76,7 +76,7 @@ def _normal(
     shape: list[int],
     *others: Any,
 ) -> Tensor:
-    settings = cached_settings(tuple(shape), *others)
+    settings = Settings(tuple(shape), *others)
     store = find_store(handle)
     return run_normal(store, settings, x, weights, maps, Pin(points, store.trusts_versions))
 
@@ -129,7 +129,7 @@ def transform_by_operator(
 ) -> Tensor:
     if points is None and job.pin is not None:
         points = _traceable(job.pin)
-    result: Tensor = ops.transform(data, points, targets, job.handle, kind, *job.settings)
+    result: Tensor = ops.transform(data, points, targets, job.handle, kind, *job.settings[:6])
     return result
 
 
@@ -144,5 +144,7 @@ def compute_normal(job: Job, x: Tensor, weights: Tensor | None, maps: Tensor | N
 
 def normal_by_operator(job: Job, x: Tensor, weights: Tensor | None, maps: Tensor | None) -> Tensor:
     assert job.pin is not None
-    result: Tensor = ops.normal(x, _traceable(job.pin), weights, maps, job.handle, *job.settings)
+    result: Tensor = ops.normal(
+        x, _traceable(job.pin), weights, maps, job.handle, *job.settings[:6]
+    )
     return result

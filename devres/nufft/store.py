@@ -1,6 +1,7 @@
 """The resources behind one `Nufft` or the functions, and how a compiled graph finds them."""
 
 import itertools
+import warnings
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from devres.nufft.checks import Settings, likely_unit
 from devres.nufft.toeplitz import History, NormalTallies, ToeplitzKernels
 from devres.nufft.transform import NufftPlans
 from devres.nufft.workspace import ToeplitzWorkspaces
@@ -30,6 +32,7 @@ class Store(nn.Module):
         self.kernels = ToeplitzKernels()
         self.workspaces = ToeplitzWorkspaces()
         self.source_check = source_check
+        self._doubted: set[tuple[str, tuple[int, ...]]] = set()
         self.history: defaultdict[torch.device, History] = defaultdict(History)
 
         # torch.compile would specialise on an int, and so recompile for each module; a tensor
@@ -47,6 +50,21 @@ class Store(nn.Module):
         for resource in self.transforms, self.tallies, self.kernels:
             resource.source_check = value
         self.trusts_versions = value == "version"
+
+    def doubt_unit(self, settings: Settings, reach: float, count: int) -> None:
+        """Warn, once for each grid, if points that reach this far are unlikely to be radians."""
+        unit = likely_unit(reach, count) if settings.doubts_unit else None
+        if unit is None or (unit, settings.shape) in self._doubted:
+            return
+        self._doubted.add((unit, settings.shape))
+        edge = "0.5" if unit == "cycles" else "N/2"
+        warnings.warn(
+            f"The NUFFT's points reach {reach:.4g}, and are read as radians, in which the edge of "
+            f'k-space is at pi. If their edge is at {edge}, pass unit="{unit}". If they are '
+            'radians, unit="radians" says so.',
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         limits = {name: resource.max_plans for name, resource in self.named_children()}

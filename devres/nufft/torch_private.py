@@ -31,28 +31,8 @@ def has_own_memory(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not tensor._is_zerotensor()
 
 
-def are_ordinary(data: Tensor, points: Tensor) -> bool:
-    """Whether nothing in torch needs to hear of an eager call on these, in one frame for speed."""
-    return (
-        type(data) is Tensor
-        and type(points) in _PLAIN_TYPES
-        and not ((data.requires_grad or points.requires_grad) and torch.is_grad_enabled())
-        and forward_ad._current_level < 0
-        and not (are_transforms_active() or _count_dispatch_modes() or is_jit_tracing())
-        and _has_storage(data)
-        and _has_storage(points)
-        and not data._is_zerotensor()
-    )
-
-
-def child(module: nn.Module, name: str) -> Any:
-    """`getattr`, less the microsecond that `nn.Module.__getattr__` takes."""
-    return module._modules[name]
-
-
-def buffer_or_attribute(module: nn.Module, name: str) -> Any:
-    found = module._buffers.get(name)
-    return getattr(module, name) if found is None else found
+def is_replica(module: nn.Module) -> bool:
+    return getattr(module, "_is_replica", False)
 
 
 def forward_mode_enabled() -> AbstractContextManager[Any]:

@@ -1,7 +1,7 @@
 import pytest
 
 import devres
-from devres.nufft import entry, recipe
+from devres.nufft import recipe
 
 
 @pytest.fixture(params=["finufft", "ducc0"])
@@ -22,7 +22,6 @@ def forget_choices():
 
     def forget():
         recipe._recipe.cache_clear()
-        entry._shortcut.cache_clear()
 
     yield forget
     forget()

@@ -35,7 +35,6 @@ REFUSALS = [
     (lambda: op().normal(X, maps=X.expand(2, 3, 6, 7)), ValueError, "batch of x"),
     (lambda: type2(POINTS, Y), ValueError, "at least 2 axes"),
     (lambda: type2(POINTS.expand(3, 2, 30), X.expand(2, 6, 7)), ValueError, "pair with the first"),
-    (lambda: type2(POINTS.expand(6, 2, 30), X), ValueError, "pair with the first"),
     (lambda: op(eps=1e-9)(X), ValueError, "least is 1e-06.*complex128"),
     (lambda: op(eps=1e-9).normal(X), ValueError, "out of reach"),
     (lambda: op(eps=1e-16)(X.cdouble()), ValueError, "out of reach"),

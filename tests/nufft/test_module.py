@@ -12,7 +12,6 @@ from torch import nn
 
 import devres
 from devres.nufft import Nufft, backends, recipe, type1, type2
-from devres.nufft.settings import cached_settings
 from devres.nufft.store import SHARED
 from tests.nufft.reference import (
     direct_adjoint,
@@ -214,7 +213,7 @@ def test_deleting_the_module_releases_every_plan_without_the_collector(backend):
         loss.backward()
         assert [total(child, "plans") for child in op.plans.children()] == [1, 1, 1, 1]
         resources = [weakref.ref(child) for child in op.plans.children()]
-        key = recipe.recipe_for(2, cached_settings(*op._settings()), x.dtype, x.device, 1, 1)
+        key = recipe.recipe_for(2, op._settings(), x.dtype, x.device, 1, 1)
         with op.plans.transforms.use(x, key, op.points) as plan:
             watched = weakref.ref(plan)
         del op, plan
