@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,20 +17,55 @@ WORTH_CHECKING = 2**27
 # forked while another thread held it would wait for ever, so forks wait for planning to end.
 planning = threading.RLock()
 
+# Forks also wait for one lock of each thread, so that threads need not wait for each other.
+_this_thread = threading.local()
+_locks_of_threads: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+_adding_a_lock = threading.RLock()
+_held_for_fork: "list[threading.RLock]" = []
+
 _forked = _used_threads = False
+
+
+def delaying_forks() -> "threading.RLock":
+    """Use `with` this around a call of ducc0.
+
+    A fork shuts its pool of threads down, which fails the work in it or hangs the child.
+    """
+    if not hasattr(_this_thread, "lock"):
+        with _adding_a_lock:
+            _this_thread.lock = threading.RLock()
+            _locks_of_threads.add(_this_thread.lock)
+    lock: threading.RLock = _this_thread.lock
+    return lock
+
+
+def _before_fork() -> None:
+    _adding_a_lock.acquire()
+    _held_for_fork.append(_adding_a_lock)
+    # Planning comes last, since the collector may destroy a plan in the midst of other work.
+    for lock in *_locks_of_threads, planning:
+        lock.acquire()
+        _held_for_fork.append(lock)
+
+
+def _after_fork() -> None:
+    held = _held_for_fork.copy()
+    _held_for_fork.clear()
+    for lock in reversed(held):
+        lock.release()
 
 
 def _enter_child() -> None:
     global _forked
     _forked = True
-    planning.release()
+    _after_fork()
     if _used_threads:  # then our copies have started torch's OpenMP threads too
         torch.set_num_threads(1)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=planning.acquire, after_in_parent=planning.release, after_in_child=_enter_child
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_enter_child
     )
 
 
@@ -38,12 +74,14 @@ def thread_count() -> int:
 
     OpenMP's threads do not survive a fork, and a child that asks for them never returns.
     """
-    global _used_threads
     count = torch.get_num_threads()
-    if count == 1 or _forked or torch.are_deterministic_algorithms_enabled():
-        return 1
-    _used_threads = True
-    return count
+    return 1 if count == 1 or _forked or torch.are_deterministic_algorithms_enabled() else count
+
+
+def note_threads(count: int) -> None:
+    """Call this before working on `count` threads, so that forked children keep off them."""
+    global _used_threads
+    _used_threads |= count > 1
 
 
 def has_memory(nbytes: float) -> bool:

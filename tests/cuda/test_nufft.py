@@ -237,7 +237,7 @@ def test_plans_stay_constant_under_data_parallel_and_go_with_the_model(
 @pytest.fixture
 def live_plans(monkeypatch):
     """Counts the plans that the library has made and not yet destroyed."""
-    bindings, live = backend._bindings(), []
+    bindings, live = backend.Plan.library.load(), []
 
     def count(name, change):
         call = getattr(bindings, name)

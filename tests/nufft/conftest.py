@@ -4,7 +4,7 @@ import devres
 from devres.nufft import recipe
 
 
-@pytest.fixture(params=["finufft", "ducc0"])
+@pytest.fixture(params=["finufft", "ducc0", "torch"])
 def backend(request):
     pytest.importorskip(request.param)
     return request.param

@@ -62,7 +62,7 @@ def plans_match_the_direct_sum(name, device):
         forward = x, direct_forward(points, x, shape, sign, fft_order)
         adjoint = y, direct_adjoint(points, y, shape, sign, fft_order)
         for kind, own_sign, own, other in (2, sign, forward, adjoint), (1, -sign, adjoint, forward):
-            spec = Spec(kind, shape, own_sign, eps, dtype, fft_order, batch=6)
+            spec = Spec(kind, shape, own_sign, eps, dtype, fft_order, batch=6, spare_nbytes=2**30)
             with library_plan(name, device, spec, points) as plan:
                 assert plan.nbytes > 0
                 result = run(plan.execute, own[0], own[1].shape, device)
@@ -73,6 +73,8 @@ def plans_match_the_direct_sum(name, device):
 
 
 def type3_plans_match_the_direct_sum(name, device):
+    if not backends.load(name).has_type3:
+        return
     for ndim, (dtype, eps), sign in itertools.product((1, 2, 3), TOLERANCES[1:4], (-1, 1)):
         points = random_points(ndim, COUNT, dtype=dtype.to_real()) + 1
         targets = random_points(ndim, 70, dtype=dtype.to_real(), reach=4, seed=5) - 2

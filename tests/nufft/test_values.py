@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devres.nufft import Nufft, transform, type1, type2, type3
+from devres.nufft import Nufft, plan, type1, type2, type3
 from tests.nufft.reference import (
     dense_type3,
     direct_adjoint,
@@ -35,7 +35,7 @@ PRECISIONS = [
 ]
 
 
-@pytest.mark.parametrize("library", ["finufft", "ducc0"])
+@pytest.mark.parametrize("library", ["finufft", "ducc0", "torch"])
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(
     shape=st.lists(st.integers(1, 13), min_size=1, max_size=3).map(tuple),
@@ -53,7 +53,16 @@ def test_error_is_within_twice_eps(
     pytest.importorskip(library)
     dtype, eps = precision
     points = random_points(len(shape), count, dtype=points_dtype, reach=reach)
-    op = Nufft(points, shape, eps=eps, sign=sign, fft_order=fft_order, norm=norm, backend=library)
+    op = Nufft(
+        points,
+        shape,
+        eps=eps,
+        sign=sign,
+        fft_order=fft_order,
+        norm=norm,
+        backend=library,
+        unit="radians",
+    )
     x, y = random_data(2, *shape, dtype=dtype), random_data(2, count, dtype=dtype)
     maps, weights = random_data(3, *shape, dtype=dtype, seed=2), random_points(count).abs()
     scale = math.prod(shape) ** -0.5 if norm else 1
@@ -91,7 +100,7 @@ def test_distant_points_wrap_without_losing_accuracy(backend):
     x = random_data(40, 40)
     for reach in 3e3, 1e6:
         points = random_points(2, 200, reach=reach)
-        result = Nufft(points, (40, 40), backend=backend)(x)
+        result = Nufft(points, (40, 40), backend=backend, unit="radians")(x)
         assert error(result, direct_forward(points, x, (40, 40))) < 2e-4
 
 
@@ -174,7 +183,7 @@ def test_functions_have_their_stated_signs_and_one_dimensional_forms():
 @pytest.mark.parametrize("share_one_plan", [False, True])
 def test_batched_points_pair_with_the_first_axis(backend, share_one_plan, monkeypatch):
     if share_one_plan:
-        monkeypatch.setattr(transform, "_BATCH_NBYTES", 0)
+        monkeypatch.setattr(plan, "_BATCH_NBYTES", 0)
     shape, x, y = (5, 6), random_data(3, 2, 5, 6), random_data(3, 40)
     op = Nufft(random_points(3, 2, 40), shape, backend=backend)
     weights, maps = random_points(3, 40).abs(), random_data(4, *shape)

@@ -1,10 +1,12 @@
 """What a NUFFT library must offer to serve as a backend.
 
-A backend is a subclass of `LibraryPlan`. It checks nothing, because its caller guarantees that:
+A backend is a subclass of `LibraryPlan`. It reports a lack of memory in a way that
+`devres.core.is_out_of_memory` recognises. It checks nothing, because its caller guarantees that:
 
-- points and targets are finite, contiguous, never edited, on the plan's device, of shape
-  `(d, M)` with M > 0, and of the real dtype of `spec.dtype`; for types 1 and 2 they lie
-  in [-pi, pi], unless `exact_points`;
+- points and targets are finite, contiguous, never edited, and of shape `(d, M)` with M > 0;
+- they are on the plan's device and of the real dtype of `spec.dtype`, and for types 1 and 2 lie in
+  [-pi, pi]. But where `spec.periods` is set, points are as the user gave them: of a dtype in
+  `exact_points`, and on the host if the device cannot hold that;
 - `spec.eps` is at least `least_eps`, and all sizes fit in 32 bits;
 - data and output are contiguous, of `spec.dtype`, on the plan's device, and free of autograd
   history and of lazy conjugation;
@@ -19,6 +21,8 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+
+from devres._libraries import Library
 
 
 @dataclass(frozen=True)
@@ -37,27 +41,31 @@ class Spec:
     fft_order: bool = False
     batch: int = 1  # transforms per call; 1 where `any_batch`
     threads: int = 1
+    periods: tuple[float, ...] | None = None  # of each axis, for `exact_points`
+    device: torch.device | None = None  # the plan's, if not that of the points
+    spare_nbytes: int = 0  # what the plan may hold in all, if holding more makes it faster
 
 
 class LibraryPlan(ABC):
     """One plan of one library, for one set of points."""
 
-    install: ClassVar[str]  # the command that installs the library
+    library: ClassVar[Library]
+    device_type: ClassVar[str | None] = "cpu"  # None for any
+    has_type3: ClassVar[bool] = True
     two_way: ClassVar[bool] = False  # whether `execute_adjoint` works, for types 1 and 2
     any_batch: ClassVar[bool] = False  # whether one plan takes any number of transforms
-    # Whether it places single-precision points on its grid in double precision, so that
-    # neither their size nor the grid's adds to the error.
-    exact_points: ClassVar[bool] = False
+    takes_new_points: ClassVar[bool] = False  # whether `set_points` is cheaper than a new plan
+    # The dtypes of points that a single-precision plan places on its grid in double precision, so
+    # that neither their unit nor the grid's size adds to the error.
+    exact_points: ClassVar[tuple[torch.dtype, ...]] = ()
+    least_length: ClassVar[int] = 16  # of an axis of the work grid, for checking memory
+    type3_growth: ClassVar[int] = 4  # from the modes of a type 3 spec to those of its inner grid
+    limit: ClassVar[str] = ""  # what `supports` accepts, in words
 
     nbytes: int  # memory held on the plan's device, beyond the points that it was given
 
     @abstractmethod
     def __init__(self, spec: Spec, points: Tensor, targets: Tensor | None = None) -> None: ...
-
-    @staticmethod
-    @abstractmethod
-    def load() -> None:
-        """Import the library, or raise ImportError. Importing the backend's file must not."""
 
     @abstractmethod
     def execute(self, data: Tensor, out: Tensor) -> None:
@@ -77,7 +85,7 @@ class LibraryPlan(ABC):
         return out
 
     def set_points(self, points: Tensor, targets: Tensor | None = None) -> bool:
-        """Switch to other points of the same shape. False means that a new plan is as cheap."""
+        """Switch to other points of the same shape. False means that it takes a new plan."""
         return False
 
     def close(self) -> None:  # noqa: B027 (most libraries need only their last reference dropped)
@@ -90,7 +98,7 @@ class LibraryPlan(ABC):
 
     @staticmethod
     def supports(shape: tuple[int, ...]) -> bool:
-        """Whether no axis is too long for the library."""
+        """Whether the library takes a grid of this shape."""
         return True
 
     @staticmethod
@@ -107,8 +115,3 @@ class LibraryPlan(ABC):
         """
         rounding = torch.finfo(dtype).eps
         return rounding * max(40.0, 0.6 * math.hypot(*shape))
-
-    @staticmethod
-    def is_out_of_memory(error: BaseException) -> bool:
-        """Whether `error` is the library's own way of saying that memory ran out."""
-        return False

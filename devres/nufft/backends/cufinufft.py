@@ -3,7 +3,8 @@
 This calls the C library through the package's ctypes bindings, not through `cufinufft.Plan`. That
 class drops the error code, so a full device cannot be recognised, and it destroys in `__del__`: in
 a forked child too, and a second time after the library has destroyed a failed type 3 plan itself.
-Read against the source of version 2.5.1.
+Read against the source of version 2.5.1. Later sources allocate during a transform, which no graph
+can capture, and keep a failed type 3 plan, so other versions are refused.
 """
 
 import ctypes
@@ -11,16 +12,20 @@ import importlib
 import importlib.util
 import math
 import os
+import re
 import sys
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from devres._libraries import Library
 from devres.nufft.backends.base import LibraryPlan, Spec
+from devres.nufft.backends.gridding import smooth_length
+
+_VERSIONS = (2, 5, 1), (2, 6)  # from the first up to, but not including, the second
 
 # The wheel is built for CUDA 12, but neither bundles nor declares these. They keep their own
 # symbol versions, so they can live beside CUDA 13's. Each needs only those above it.
@@ -45,24 +50,28 @@ _CAUSES = {
     2: "the grid is too large",
     _ALLOCATION_FAILED: "memory ran out",
     14: "the sizes are out of range",
-    _CUDA_FAILED: "a CUDA call failed, and may have printed why",
+    # The library does not tell cuFFT's failure to allocate from other failures. These words make
+    # it count as a lack of memory, so that idle plans go and the build is tried again.
+    _CUDA_FAILED: "a CUDA call failed, and may have printed why; cuFFT may be out of memory",
     19: "this GPU has too little shared memory for so small an eps",
 }
 
 
-class CufinufftError(RuntimeError):
-    code: int
-
-
 class Plan(LibraryPlan):
-    install = "pip install cufinufft nvidia-cuda-runtime-cu12 nvidia-cufft-cu12"
-
-    @staticmethod
-    def load() -> None:
-        _bindings()
+    library = Library(
+        "cufinufft",
+        "NUFFTs on CUDA",
+        'pip install "cufinufft>=2.5.1,<2.6" nvidia-cuda-runtime-cu12 nvidia-cufft-cu12',
+        lambda: _import_bindings(),
+        needs_gpu=True,
+    )
+    device_type = "cuda"
+    takes_new_points = True
+    type3_growth = _OVERSAMPLING
+    limit = "2**31 cells once every axis is doubled"
 
     def __init__(self, spec: Spec, points: Tensor, targets: Tensor | None = None) -> None:
-        library = _bindings()
+        library = self.library.load()
         single = spec.dtype == torch.complex64
         self._set_points = library._set_ptsf if single else library._set_pts
         self._execute = library._exec_planf if single else library._exec_plan
@@ -153,9 +162,8 @@ class Plan(LibraryPlan):
         return _OVERSAMPLING
 
     @staticmethod
-    def is_out_of_memory(error: BaseException) -> bool:
-        # cuFFT's failure to allocate is not told apart from other CUDA failures.
-        return isinstance(error, CufinufftError) and error.code == _CUDA_FAILED
+    def supports(shape: tuple[int, ...]) -> bool:
+        return math.prod(_oversampled(shape)) <= _INT32_MAX
 
     def _point_at(self, points: Tensor, targets: Tensor | None) -> None:
         code = self._set_points(self._handle, *_rows(points), *_rows(targets))
@@ -174,9 +182,7 @@ class Plan(LibraryPlan):
                 f"{failure}: out of memory. The plan needs about {self.nbytes:,} bytes, outside "
                 "torch's allocator."
             )
-        error = CufinufftError(f"{failure}: {cause} (error {code}).")
-        error.code = code
-        raise error
+        raise RuntimeError(f"{failure}: {cause} (error {code}).")
 
 
 def _refuse_capture(what: str) -> None:
@@ -198,21 +204,12 @@ def _rows(points: Tensor | None) -> tuple[int | None, ...]:
 
 def _grid_cells(spec: Spec) -> int:
     """The size of one transform's oversampled grids. Type 3 has two, one inside the other."""
-    outer = [_smooth(max(_OVERSAMPLING * length, 32)) for length in spec.shape]
-    inner = [_smooth(_OVERSAMPLING * length) for length in outer] if spec.kind == 3 else [0]
-    if max(math.prod(outer), math.prod(inner)) > _INT32_MAX:
-        raise ValueError(
-            f"A NUFFT of about {spec.shape} modes needs a grid beyond cuFINUFFT's 2**31 cells. "
-            "Split the problem, or run it on the CPU."
-        )
-    return math.prod(outer) + math.prod(inner)
+    outer = _oversampled(spec.shape)
+    return math.prod(outer) + (math.prod(_oversampled(outer)) if spec.kind == 3 else 0)
 
 
-def _smooth(least: int) -> int:
-    """The next even number with no prime factor above 5, as the library rounds a grid's sides."""
-    exponents = range(least.bit_length())
-    odd_parts = (3**i * 5**j for i in exponents for j in exponents)
-    return min(odd << max(1, ((least - 1) // odd).bit_length()) for odd in odd_parts)
+def _oversampled(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(smooth_length(max(_OVERSAMPLING * length, 32)) for length in shape)
 
 
 def _transforms_per_call(batch: int, length: int) -> int:
@@ -229,12 +226,11 @@ def _grids(batch: int, grid_nbytes: int) -> int:
 
 def _take_runtime_error() -> int:
     """The library leaves its runtime's last error set, which would fail its next call too."""
-    take = getattr(_bindings().lib, "cudaGetLastError", None)  # absent if linked statically
+    take = getattr(Plan.library.load().lib, "cudaGetLastError", None)  # absent if static
     return take() if take else 0
 
 
-@cache
-def _bindings() -> ModuleType:
+def _import_bindings() -> ModuleType:
     if torch.version.hip:
         raise ImportError("it runs only on NVIDIA GPUs, and this torch is for ROCm")
     package = importlib.util.find_spec("cufinufft")
@@ -254,8 +250,8 @@ def _bindings() -> ModuleType:
                 raise ImportError(str(cause)) from None
         raise
     version = sys.modules["cufinufft"].__version__
-    if tuple(map(int, version.split(".")[:2])) < (2, 5):
-        raise ImportError(f"version {version} is older than 2.5; upgrade it")
+    if not _VERSIONS[0] <= tuple(map(int, re.findall(r"\d+", version)[:3])) < _VERSIONS[1]:
+        raise ImportError(f"devres drives versions from 2.5.1 to before 2.6, and this is {version}")
     return bindings
 
 

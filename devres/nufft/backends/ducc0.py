@@ -1,48 +1,62 @@
 """ducc0, on the CPU. It picks its own oversampling, and its FFTs need no planning."""
 
+import math
+from types import ModuleType
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from devres._libraries import Library
+from devres.nufft import host
 from devres.nufft.backends.base import LibraryPlan, Spec
+
+# Its sums over points drop values whose squares underflow, which in single precision are those
+# below about 1e-22. Beside a value of this size they do not matter.
+_LARGE_ENOUGH = 1e-9
+
+
+def _import() -> ModuleType:
+    import ducc0
+
+    return ducc0
 
 
 class Plan(LibraryPlan):
-    install = "pip install ducc0"
+    library = Library("ducc0", "NUFFTs on the CPU", "pip install ducc0", _import)
     two_way = True
     any_batch = True
-    exact_points = True
-
-    @staticmethod
-    def load() -> None:
-        import ducc0  # noqa: F401
+    exact_points = (torch.float32,)
+    limit = "800,000 modes along an axis in two dimensions, and 6,400 in three"
 
     def __init__(self, spec: Spec, points: Tensor, targets: Tensor | None = None) -> None:
-        from ducc0 import nufft
-
+        nufft = self.library.load().nufft
         self._minus = spec.sign < 0
         self._kind = spec.kind
         self._values = (-1, points.shape[1])
         self.nbytes = points.nbytes + 4 * points.shape[1]  # a sorted copy, and its order
         if targets is None:
             self._modes = (-1, *spec.shape)
-            self._plan = nufft.plan(
-                nu2u=spec.kind == 1,
-                coord=points.numpy().T,
-                grid_shape=spec.shape,
-                epsilon=spec.eps,
-                nthreads=spec.threads,
-                fft_order=spec.fft_order,
-            )
+            with host.delaying_forks():
+                self._plan = nufft.plan(
+                    nu2u=spec.kind == 1,
+                    coord=points.numpy().T,
+                    grid_shape=spec.shape,
+                    epsilon=spec.eps,
+                    nthreads=spec.threads,
+                    periodicity=spec.periods or 2 * math.pi,
+                    fft_order=spec.fft_order,
+                )
         else:
             self._modes = (-1, targets.shape[1])
             self.nbytes = 3 * (points.nbytes + targets.nbytes)  # rescaled copies and phases
-            self._plan = nufft.experimental.plan3(
-                coord_in=np.ascontiguousarray(points.numpy().T),
-                coord_out=np.ascontiguousarray(targets.numpy().T),
-                epsilon=spec.eps,
-                nthreads=spec.threads,
-            )
+            with host.delaying_forks():
+                self._plan = nufft.experimental.plan3(
+                    coord_in=np.ascontiguousarray(points.numpy().T),
+                    coord_out=np.ascontiguousarray(targets.numpy().T),
+                    epsilon=spec.eps,
+                    nthreads=spec.threads,
+                )
 
     def execute(self, data: Tensor, out: Tensor) -> None:
         self._run(data.numpy(), out.numpy(), False)
@@ -59,17 +73,24 @@ class Plan(LibraryPlan):
 
     def _run(self, given: np.ndarray, wanted: np.ndarray, adjoint: bool) -> None:
         minus = self._minus != adjoint
-        if self._kind == 3:
-            given, wanted = given.reshape(self._values), wanted.reshape(self._modes)
-            self._plan.exec(forward=minus, points_in=given, points_out=wanted)
-        elif (self._kind == 1) != adjoint:
-            if given.ndim > 2:  # it takes at most one batch axis
-                given, wanted = given.reshape(self._values), wanted.reshape(self._modes)
-            self._plan.nu2u(forward=minus, points=given, out=wanted)
-        else:
-            if wanted.ndim > 2:
-                given, wanted = given.reshape(self._modes), wanted.reshape(self._values)
-            self._plan.u2nu(forward=minus, grid=given, out=wanted)
+        if self._kind != 3 and (self._kind == 2) != adjoint:
+            with host.delaying_forks():
+                self._plan.u2nu(
+                    forward=minus, grid=given.reshape(self._modes), out=wanted.reshape(self._values)
+                )
+            return
+        given, wanted = given.reshape(self._values), wanted.reshape(self._modes)
+        scales = _scales_of_tiny_rows(given)
+        if scales is not None:
+            given = given * scales[:, None]
+        with host.delaying_forks():
+            if self._kind == 3:
+                self._plan.exec(forward=minus, points_in=given, points_out=wanted)
+            else:
+                self._plan.nu2u(forward=minus, points=given, out=wanted)
+        if scales is not None:
+            parts = wanted.reshape(len(scales), -1).view(scales.dtype)
+            parts /= scales[:, None]
 
     @staticmethod
     def supports(shape: tuple[int, ...]) -> bool:
@@ -79,3 +100,17 @@ class Plan(LibraryPlan):
     @staticmethod
     def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:
         return max(2e-13, LibraryPlan.least_eps(shape, dtype))
+
+
+def _scales_of_tiny_rows(values: np.ndarray) -> np.ndarray | None:
+    """Powers of two, which round nothing, that lift each row out of reach of underflow."""
+    parts = values.view(values.real.dtype)
+    highest = parts.max(1)
+    if min(highest.tolist()) >= _LARGE_ENOUGH:
+        return None
+    largest = np.maximum(highest, -parts.min(1))
+    is_tiny = (largest > 0) & (largest < _LARGE_ENOUGH)
+    exponents = np.where(is_tiny, -np.frexp(largest)[1], 0).clip(
+        max=np.finfo(parts.dtype).maxexp - 1
+    )
+    return np.ldexp(np.ones_like(largest), exponents) if is_tiny.any() else None

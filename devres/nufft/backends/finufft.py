@@ -1,34 +1,39 @@
 """FINUFFT, on the CPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from devres._libraries import Library
 from devres.nufft import host
 from devres.nufft.backends.base import LibraryPlan, Spec
 
 
+def _import() -> ModuleType:
+    import finufft
+
+    if not hasattr(finufft.Plan, "execute_adjoint"):
+        raise ImportError(f"version {finufft.__version__} is older than 2.5")
+    return finufft
+
+
 class Plan(LibraryPlan):
-    install = "pip install finufft"
+    library = Library("finufft", "NUFFTs on the CPU", "pip install finufft", _import)
     two_way = True
+    takes_new_points = True
 
     _input: tuple[int, ...]
     _output: tuple[int, ...]
 
-    @staticmethod
-    def load() -> None:
-        import finufft
-
-        if not hasattr(finufft.Plan, "execute_adjoint"):
-            raise ImportError(f"version {finufft.__version__} is older than 2.5")
-
     def __init__(self, spec: Spec, points: Tensor, targets: Tensor | None = None) -> None:
-        import finufft
-
-        count = points.shape[1]
+        finufft, count = self.library.load(), points.shape[1]
         # From 2.6 on it refuses tolerances near its floor, which `least_eps` has allowed for.
         lenient = {} if finufft.__version__.startswith("2.5") else {"allow_tol_too_small": 1}
-        with host.planning:
+        with host.planning, _memory_errors():
             self._plan = finufft.Plan(
                 spec.kind,
                 len(spec.shape) if spec.kind == 3 else spec.shape,
@@ -54,25 +59,22 @@ class Plan(LibraryPlan):
 
     def set_points(self, points: Tensor, targets: Tensor | None = None) -> bool:
         named = {} if targets is None else dict(zip("stu", targets.numpy(), strict=False))
-        with host.planning:
+        with host.planning, _memory_errors():
             self._plan.setpts(*points.numpy(), **named)
         return True
 
     def execute(self, data: Tensor, out: Tensor) -> None:
-        self._plan.execute(data.numpy().reshape(self._input), out.numpy().reshape(self._output))
+        with _memory_errors():
+            self._plan.execute(data.numpy().reshape(self._input), out.numpy().reshape(self._output))
 
     def execute_adjoint(self, data: Tensor, out: Tensor) -> None:
-        self._plan.execute_adjoint(
-            data.numpy().reshape(self._output), out.numpy().reshape(self._input)
-        )
+        given, wanted = data.numpy().reshape(self._output), out.numpy().reshape(self._input)
+        with _memory_errors():
+            self._plan.execute_adjoint(given, wanted)
 
     def close(self) -> None:
         with host.planning:
             del self._plan
-
-    @staticmethod
-    def is_out_of_memory(error: BaseException) -> bool:
-        return isinstance(error, RuntimeError) and "malloc" in str(error)
 
     @staticmethod
     def rounding_per_neighbour(spec: Spec) -> float:
@@ -88,6 +90,16 @@ class Plan(LibraryPlan):
             return 1.45
         # Twice a power of two is a stride that FFTW's quick plans handle several times slower.
         return 2.05 if spec.kind != 3 and sum(size >= 64 for size in spec.shape) > 1 else 2.0
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "malloc" in str(error):
+            raise MemoryError(f"FINUFFT ran out of host memory: {error}") from None
+        raise
 
 
 def _tolerance(spec: Spec) -> float:

@@ -1,0 +1,383 @@
+"""Types 1 and 2 from stock torch operations, for any device.
+
+The plan is the sparse matrix that interpolates from the oversampled grid to the points, and
+`embedding_bag` multiplies by it. Each direction has its own copy, stored by rows, so every sum is
+gathered by one thread in a fixed order: nothing needs atomics, and results repeat bit for bit. The
+images of a batch lie innermost, so that each weight is read once for all of them.
+
+Points are sorted by cell and cut into chunks, each of which touches one slab of the grid. The plan
+keeps the matrices of as many chunks as its memory allows, and computes the others on every call.
+No size in a call depends on the values of a tensor, so a call never waits for the device.
+"""
+
+import functools
+import logging
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from devres._libraries import Library
+from devres.core import devices, is_out_of_memory
+from devres.nufft import host
+from devres.nufft.backends import gridding
+from devres.nufft.backends.base import LibraryPlan, Spec
+
+logger = logging.getLogger("devres")
+
+# Entries of the matrix in one chunk. Computing them takes about 50 bytes each, for a moment.
+_CHUNK_ENTRIES = 2**23
+_LEAST_CHUNK_ENTRIES = 2**12
+# The grids and samples of images that are transformed together.
+_GROUP_NBYTES = 2**29
+# Thousands of points meet in the central cells of a radial scan. One running sum over them would
+# lose digits, and leave one thread of a GPU working alone, so they are summed in pieces.
+_LONGEST_SUM = 128
+
+
+class Sums(NamedTuple):
+    """A sparse matrix by rows: row r sums the entries from `starts[r]` to `starts[r + 1]`."""
+
+    columns: Tensor
+    starts: Tensor
+    weights: Tensor | None  # None for all ones
+
+    def __call__(self, table: Tensor) -> Tensor:
+        return embedding_bag(
+            self.columns,
+            table,
+            self.starts,
+            mode="sum",
+            per_sample_weights=self.weights,
+            include_last_offset=True,
+        )
+
+
+class Chunk(NamedTuple):
+    points: slice  # of the sorted points
+    first_cell: int
+    cells: int  # in its slab, which may wrap around the end of the grid
+    to_points: Sums | None = None
+    to_cells: list[Sums] | None = None  # applied one after another
+
+    @property
+    def nbytes(self) -> int:
+        matrices = [self.to_points or (), *(self.to_cells or ())]
+        return sum(part.nbytes for matrix in matrices for part in matrix if part is not None)
+
+
+class Plan(LibraryPlan):
+    library = Library("torch", "NUFFTs on any device", "pip install torch", lambda: torch)
+    device_type = None
+    has_type3 = False
+    two_way = True
+    any_batch = True
+    least_length = 1
+    limit = "2**31 cells once every axis is half as long again"
+    exact_points = (torch.float32, torch.float64)
+
+    def __init__(self, spec: Spec, points: Tensor, targets: Tensor | None = None) -> None:
+        self._spec, self._device = spec, spec.device or points.device
+        self._real = spec.dtype.to_real()
+        self._count = points.shape[1]
+        # An axis of length 1 has only mode 0, which is the same at every point.
+        axes = [axis for axis, size in enumerate(spec.shape) if size > 1] or [0]
+        self._shape = tuple(spec.shape[axis] for axis in axes)
+        window = gridding.choose(self._shape, self._count, spec.eps, torch.finfo(self._real).eps)
+        self._width, self._neighbours = window.width, window.width ** len(axes)
+        self._grid = gridding.grid_for(self._shape, window.oversampling)
+        self._cells = math.prod(self._grid)
+        if self._device == devices.HOST:
+            host.require_memory(3 * self._cells * spec.dtype.itemsize, "This NUFFT")
+            host.note_threads(torch.get_num_threads())
+        self._coefficients = self._upload(window.coefficients)
+        self._scale = self._inverse_taper(window)
+        periods = spec.periods or (2 * math.pi,) * len(spec.shape)
+        self._sort(points, axes, periods)
+
+        image_nbytes = (self._cells + self._count) * spec.dtype.itemsize
+        self._group = max(1, _GROUP_NBYTES // image_nbytes)
+        self._was_captured = False
+        self._start_afresh()
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        held = self._first, self._positions, self._order, self._ranks, self._scale
+        return sum(each.nbytes for each in (*held, *self._chunks))
+
+    # Planning
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        on_host = torch.tensor(values, dtype=self._real, device="cpu")
+        return on_host.to(self._device)
+
+    def _range(self, stop: int, step: int = 1) -> Tensor:
+        return torch.arange(0, stop, step, dtype=torch.int32, device=self._device)
+
+    def _inverse_taper(self, window: gridding.Window) -> Tensor:
+        factors = []
+        for size, length in zip(self._shape, self._grid, strict=True):
+            modes = np.arange(size) - size // 2
+            modes = np.fft.ifftshift(modes) if self._spec.fft_order else modes
+            factors.append(self._upload(1 / window.taper(2 * math.pi / length * modes)))
+        return functools.reduce(lambda outer, inner: outer[..., None] * inner, factors)
+
+    def _sort(self, points: Tensor, axes: list[int], periods: tuple[float, ...]) -> None:
+        """Find the first cell of each point's window, and its position from -1 to 1 within."""
+        # Single precision would move the points, by more the longer the axis.
+        points = (points if devices.has_float64(points.device) else points.cpu()).double()
+        firsts, positions = [], []
+        for axis, length in zip(axes, self._grid, strict=True):
+            start = points[axis] * (length / periods[axis]) - self._width / 2
+            first = start.ceil()
+            positions.append((2 * (start - first) + 1).to(self._real))
+            firsts.append(first.remainder_(length).int())
+        key = firsts[0]
+        for first, length in zip(firsts[1:], self._grid[1:], strict=True):
+            key = key * length + first
+        order = key.sort(stable=True).indices
+        in_order = (torch.stack([row[order] for row in rows]) for rows in (firsts, positions))
+        self._first, self._positions = (each.to(self._device) for each in in_order)
+        self._order = order.int().to(self._device)
+        self._ranks = self._order.sort().indices.int()
+        # On the host, so that chunks can be cut anew without asking the device.
+        planes, counts = self._first[0].cpu().unique_consecutive(return_counts=True)
+        self._planes, self._plane_ends = planes.numpy(), counts.numpy().cumsum()
+
+    def _cut(self, entries: int) -> list[Chunk]:
+        """Chunks of equal size, of about that many entries at most."""
+        parts = min(self._count, math.ceil(self._count * self._neighbours / entries))
+        if parts == 1:
+            return [Chunk(slice(0, self._count), 0, self._cells)]
+        bounds = np.arange(parts + 1) * self._count // parts
+        lowest, highest = (
+            self._planes[np.searchsorted(self._plane_ends, point, "right")].tolist()
+            for point in (bounds[:-1], bounds[1:] - 1)
+        )
+        plane = self._cells // self._grid[0]
+        return [
+            Chunk(slice(*ends), low * plane, min(self._cells, (high - low + self._width) * plane))
+            for *ends, low, high in zip(
+                bounds[:-1].tolist(), bounds[1:].tolist(), lowest, highest, strict=True
+            )
+        ]
+
+    def _start_afresh(self) -> None:
+        self._chunk_entries, self._gave_up = _CHUNK_ENTRIES, False
+        self._chunks = self._cut(_CHUNK_ENTRIES)
+        try:
+            self._chunks = self._with_matrices(self._chunks)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._report_shortage()
+
+    def _with_matrices(self, chunks: list[Chunk]) -> list[Chunk]:
+        kept: list[Chunk] = []
+        spare_nbytes = self._spec.spare_nbytes - self.nbytes
+        for chunk in chunks:
+            entries = (chunk.points.stop - chunk.points.start) * self._neighbours
+            if 2 * entries * (4 + self._real.itemsize) > spare_nbytes:
+                break
+            if self._device == devices.HOST:
+                host.require_memory(50 * entries, "A NUFFT's matrix")
+            to_points = self._to_points(chunk)
+            to_cells = self._to_cells(chunk, to_points, may_wait=True)
+            chunk = chunk._replace(to_points=to_points, to_cells=to_cells)
+            spare_nbytes -= chunk.nbytes
+            if spare_nbytes >= 0:
+                kept.append(chunk)
+        return kept + chunks[len(kept) :]
+
+    def _to_points(self, chunk: Chunk) -> Sums:
+        """The matrix from the whole grid to the chunk's points."""
+        positions = self._positions[:, None, chunk.points]
+        # By Horner's rule, with the points innermost so that the loops are long.
+        along = self._coefficients[-1, :, None]
+        for row in self._coefficients[:-1].flip(0):
+            along = torch.addcmul(row[:, None], along, positions)
+        offsets = self._range(self._width)
+        cells = weights = None
+        for first, length, factors in zip(self._first, self._grid, along, strict=True):
+            near = (first[chunk.points, None] + offsets).remainder_(length)
+            factors = factors.T.contiguous()
+            if cells is None or weights is None:
+                cells, weights = near, factors
+            else:
+                cells = ((cells * length)[:, :, None] + near[:, None]).flatten(1)
+                weights = (weights[:, :, None] * factors[:, None]).flatten(1)
+        assert cells is not None and weights is not None
+        starts = self._range(cells.numel() + 1, self._neighbours)
+        return Sums(cells.flatten(), starts, weights.flatten())
+
+    def _to_cells(self, chunk: Chunk, to_points: Sums, may_wait: bool) -> list[Sums]:
+        """The transpose, from all points in their given order to the chunk's slab."""
+        assert to_points.weights is not None
+        cells = to_points.columns
+        if chunk.first_cell:
+            cells = (cells - chunk.first_cell).remainder_(self._cells)
+        cells, order = cells.sort(stable=True)
+        starts = torch.searchsorted(cells, self._range(chunk.cells + 1), out_int32=True)
+        del cells
+        owners = self._order[chunk.points, None].expand(-1, self._neighbours).flatten()
+        columns = owners.index_select(0, order)
+        weights: Tensor | None = to_points.weights.index_select(0, order)
+        longest = int(starts.diff().max()) if may_wait else len(columns)
+
+        # Cutting the entries at every multiple of a length leaves no row longer than that, and a
+        # number of pieces that is known beforehand. The next matrix adds up each row's pieces.
+        matrices = []
+        while longest > _LONGEST_SUM:
+            cuts = self._range(len(columns), _LONGEST_SUM)
+            pieces = torch.cat([starts, cuts]).sort().values
+            matrices.append(Sums(columns, pieces, weights))
+            starts = self._range(len(starts)) + (starts + (_LONGEST_SUM - 1)) // _LONGEST_SUM
+            columns, weights = self._range(len(pieces) - 1), None
+            longest = longest // _LONGEST_SUM + 2
+        return [*matrices, Sums(columns, starts, weights)]
+
+    # Transforms
+
+    def execute(self, data: Tensor, out: Tensor) -> None:
+        self._run(data, out, self._spec.kind == 2, self._spec.sign)
+
+    def execute_adjoint(self, data: Tensor, out: Tensor) -> None:
+        self._run(data, out, self._spec.kind == 1, -self._spec.sign)
+
+    def _run(self, data: Tensor, out: Tensor, to_points: bool, sign: int) -> None:
+        """Transform a group of images at a time, and with ever less memory while it runs out."""
+        modes, values = (data, out) if to_points else (out, data)
+        modes, values = modes.view(-1, *self._shape), values.view(-1, self._count)
+        transform = self._type2 if to_points else self._type1
+        if devices.is_capturing(self._device):
+            self._was_captured = True
+        elif self._gave_up:  # the last call's economies were in vain, and need not last
+            self._start_afresh()
+        group, done = min(len(modes), self._group), 0
+        while done < len(modes):
+            try:
+                transform(modes[done : done + group], values[done : done + group], sign)
+                done += group
+            except Exception as error:
+                if not is_out_of_memory(error) or not (group > 1 or self._economise()):
+                    raise
+                group = max(1, group // 2)
+
+    def _economise(self) -> bool:
+        """Give up the matrices, or else compute them in smaller chunks. False if neither helps."""
+        if self._chunks[0].to_points is not None:
+            if self._was_captured:  # the graph reads them on every replay
+                return False
+            self._report_shortage()
+        else:
+            self._chunk_entries = min(self._chunk_entries, self._count * self._neighbours) // 4
+            if self._chunk_entries < _LEAST_CHUNK_ENTRIES:
+                self._gave_up = True
+                return False
+        self._chunks = self._cut(self._chunk_entries)
+        return True
+
+    def _report_shortage(self) -> None:
+        logger.warning(
+            "%s is short of memory, so a NUFFT of shape %s with %d points computes its weights on "
+            "every call, which is slower. Once there is room, devres.registry.clear() ends that.",
+            self._device,
+            self._spec.shape,
+            self._count,
+        )
+
+    def _type2(self, modes: Tensor, values: Tensor, sign: int) -> None:
+        table = _as_table(self._modes_to_grid(modes, sign))
+        parts = [(chunk.to_points or self._to_points(chunk))(table) for chunk in self._chunks]
+        del table
+        table = parts[0] if len(parts) == 1 else torch.cat(parts)
+        del parts
+        values.copy_(_from_table(table.index_select(0, self._ranks)).T)
+
+    def _type1(self, modes: Tensor, values: Tensor, sign: int) -> None:
+        table = _as_table(values.T)
+        if len(self._chunks) == 1:
+            grid = self._spread(self._chunks[0], table)
+        else:
+            grid = table.new_zeros(self._cells, table.shape[1])
+            for chunk in self._chunks:
+                slab = self._spread(chunk, table)
+                inside = min(chunk.cells, self._cells - chunk.first_cell)
+                grid.narrow(0, chunk.first_cell, inside).add_(slab[:inside])
+                grid[: chunk.cells - inside].add_(slab[inside:])
+                del slab
+        del table
+        self._grid_to_modes(_from_table(grid).view(*self._grid, -1), modes, sign)
+
+    def _spread(self, chunk: Chunk, table: Tensor) -> Tensor:
+        for sums in chunk.to_cells or self._to_cells(chunk, self._to_points(chunk), may_wait=False):
+            table = sums(table)
+        return table
+
+    def _modes_to_grid(self, modes: Tensor, sign: int) -> Tensor:
+        """From `(B, *shape)` to `(*grid, B)`, axis by axis so that no FFT is spent on padding."""
+        x = (modes * self._scale).movedim(0, -1)
+        for axis in range(len(self._shape)):
+            x = x.movedim(axis, -1)
+            padded = x.new_empty(*x.shape[:-1], self._grid[axis])
+            padded[..., (x.shape[-1] + 1) // 2 : self._grid[axis] - x.shape[-1] // 2].zero_()
+            for in_modes, in_grid in self._halves(axis):
+                padded[..., in_grid].copy_(x[..., in_modes])
+            del x
+            x = _fft(padded, sign).movedim(-1, axis)
+            del padded
+        return x
+
+    def _grid_to_modes(self, x: Tensor, modes: Tensor, sign: int) -> None:
+        for axis in reversed(range(len(self._shape))):
+            x = _fft(x.movedim(axis, -1).contiguous(), sign).movedim(-1, axis)
+            if axis:
+                ahead = x.movedim(axis - 1, -1).shape
+                kept = x.new_empty(*ahead[: axis - 1], self._shape[axis], *ahead[axis:])
+                kept = kept.movedim(-1, axis - 1)
+            else:
+                kept = modes.movedim(0, -1)
+            for in_modes, in_grid in self._halves(axis):
+                kept.movedim(axis, 0)[in_modes].copy_(x.movedim(axis, 0)[in_grid])
+            x = kept
+        modes.mul_(self._scale)
+
+    def _halves(self, axis: int) -> tuple[tuple[slice, slice], tuple[slice, slice]]:
+        """Where the modes from 0 upwards, and the negative ones, lie in the data and in the grid."""
+        size, length = self._shape[axis], self._grid[axis]
+        below, above = size // 2, size - size // 2
+        if self._spec.fft_order:
+            upper, lower = slice(0, above), slice(above, size)
+        else:
+            upper, lower = slice(below, size), slice(0, below)
+        return (upper, slice(0, above)), (lower, slice(length - below, length))
+
+    @staticmethod
+    def supports(shape: tuple[int, ...]) -> bool:
+        long_axes = tuple(size for size in shape if size > 1)
+        return math.prod(gridding.grid_for(long_axes, 1.5)) <= gridding.MAX_CELLS
+
+    @staticmethod
+    def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:
+        return max(2e-13, LibraryPlan.least_eps(shape, dtype))
+
+    @staticmethod
+    def rounding_per_neighbour(spec: Spec) -> float:
+        return 0.0
+
+
+def _fft(x: Tensor, sign: int) -> Tensor:
+    result: Tensor = torch.fft.fft(x) if sign < 0 else torch.fft.ifft(x, norm="forward")
+    return result
+
+
+def _as_table(x: Tensor) -> Tensor:
+    """From complex `(..., B)` to real `(rows, 2B)`."""
+    return torch.view_as_real(x.contiguous()).view(-1, 2 * x.shape[-1])
+
+
+def _from_table(table: Tensor) -> Tensor:
+    return torch.view_as_complex(table.view(len(table), -1, 2))
