@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from devres.core.devices import has_float64
 from devres.nufft import backends
 
 Shape = tuple[int, ...]
@@ -52,7 +53,7 @@ def in_radians(points: Tensor, periods: tuple[float, ...] | None) -> Tensor:
 
 
 def check_settings(
-    shape: int | Sequence[int] | None,
+    shape: int | Sequence[int],
     eps: float | None,
     sign: int,
     fft_order: bool = False,
@@ -60,8 +61,7 @@ def check_settings(
     backend: str = "auto",
     unit: str | None = "radians",
 ) -> Settings:
-    """`shape` is None for type 3."""
-    sizes = () if shape is None else check_shape(shape)
+    sizes = check_shape(shape)
     if eps is not None and not (isinstance(eps, float | Real) and 0 < eps < 1):
         raise ValueError(f"eps is a relative error between 0 and 1, or None; got {eps!r}.")
     if sign not in (-1, 1):
@@ -319,6 +319,13 @@ def as_complex(data: Tensor) -> Tensor:
     if dtype is torch.complex64 or dtype is torch.complex128:
         return data
     return data.to(torch.complex128 if dtype is torch.float64 else torch.complex64)
+
+
+def storable(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor itself, or in single precision if `device` has no double, as Apple's MPS."""
+    if tensor.dtype not in (torch.float64, torch.complex128) or has_float64(device):
+        return tensor
+    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
 
 
 def broadcast(data: Tensor, batch: Shape, core_ndim: int) -> Tensor:

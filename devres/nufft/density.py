@@ -15,13 +15,21 @@ import math
 import torch
 from torch import Tensor
 
+from devres.core.devices import has_float64
 from devres.nufft import transforms
-from devres.nufft.checks import Settings, in_radians
+from devres.nufft.checks import MAX_MODES, Settings, in_radians
 from devres.nufft.store import Store
 
 
 def density_weights(store: Store, settings: Settings, points: Tensor, iterations: int) -> Tensor:
-    dtype = torch.promote_types(points.dtype, torch.float32)
+    most = MAX_MODES // 2 ** len(settings.shape)
+    if math.prod(settings.shape) > most:
+        raise ValueError(
+            f"density_weights works on twice the grid's length along each axis, and so takes up to "
+            f"{most:,} modes, but shape {settings.shape} has {math.prod(settings.shape):,}. Use "
+            "your trajectory's analytic weights, such as |k|^(d - 1) for radial spokes."
+        )
+    dtype = torch.float64 if points.dtype == torch.float64 else torch.float32
     weights = points.new_ones((*points.shape[:-2], points.shape[-1]), dtype=dtype)
     modes = max(1, math.prod(settings.shape))
     plain = Settings(settings.shape, None, -1, False, None, settings.backend, settings.periods)
@@ -47,6 +55,7 @@ def _block(
     settings: Settings, points: Tensor, corner: tuple[int, ...], like: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     """The phase that moves the grid's first mode to the lag `corner`, and each axis's taper."""
+    points = points if has_float64(points.device) else points.cpu()
     rows = torch.atleast_2d(in_radians(points, settings.periods)).unbind(-2)
     angle, tapers = torch.zeros_like(rows[0]), []
     for axis, numbers in enumerate(transforms.mode_numbers(settings, like)):
@@ -56,4 +65,6 @@ def _block(
         lags = numbers + shift
         taper = 1 - lags.abs() / size
         tapers.append(taper * (1 + lags.sign()) if axis == 0 else taper)  # m stands for -m too
-    return torch.complex(angle.cos().to(like), angle.sin().to(like)), tapers
+    return torch.complex(angle.cos().to(like.dtype), angle.sin().to(like.dtype)).to(
+        like.device
+    ), tapers

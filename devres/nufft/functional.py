@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from devres.nufft import checks, transforms
@@ -76,7 +75,7 @@ def type3(
     `targets` has shape `(..., d, L)` or `(L,)`, and the result `(..., L)`. Nothing is periodic
     here: the work grows with the product of the extents of points and targets.
     """
-    settings = checks.check_settings(None, eps, sign)
+    settings = checks.Settings((), *checks.check_settings(1, eps, sign)[1:])  # it has no grid
     checks.check_points(targets, checks.check_points(points), "targets")
     batch = checks.check_data(values, "values", (points.shape[-1],), points)
     batch = checks.pair(batch, "values", targets.shape[:-2], "targets")

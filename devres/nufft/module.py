@@ -1,6 +1,7 @@
 """The NUFFT as a module that owns its points and plans."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,7 +68,7 @@ class Nufft(AmendsConversions):
             points = torch.as_tensor(np.array(points))
         checks.check_points(points, len(self.shape))
         reach = 0.0
-        if can_run_directly(points) and not points.is_meta:
+        if _has_values(points):
             reach = checks.check_finite(points)
             self.plans.doubt_unit(settings, reach, points.shape[-1])
         if isinstance(points, nn.Parameter):
@@ -124,6 +125,9 @@ class Nufft(AmendsConversions):
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
         settings, points, plans = self._settings(), self.points, self.plans
         x = self._checked_images(settings, x, points, weights, maps, basis)
+        points = checks.storable(points, x.device)
+        weights = None if weights is None else checks.storable(weights, x.device)
+        basis = None if basis is None else checks.storable(basis, x.device)
         is_plain = basis is None and settings.periods is None and points.ndim < 3
         if method == "transforms" or not is_plain or (weights is not None and weights.ndim > 1):
             y = transforms.forward(plans, settings, x, points, maps, basis)
@@ -234,19 +238,62 @@ class Nufft(AmendsConversions):
             )
 
     def _amend(self, convert: Conversion) -> Conversion:
-        """Keep the points real and at least float32: half precision would move them silently."""
+        """What `.to()` and its kin do to this module's tensors, of which the points are special."""
         stored = [self.points]
         if nn.utils.parametrize.is_parametrized(self, "points"):
-            stored = list(self.get_submodule("parametrizations.points").parameters(recurse=False))
-            stored += self.get_submodule("parametrizations.points").buffers(recurse=False)
+            originals = self.get_submodule("parametrizations.points")
+            stored = [*originals.parameters(recurse=False), *originals.buffers(recurse=False)]
 
-        def convert_points(tensor: Tensor) -> Tensor:
-            converted = convert(tensor)
-            if converted.dtype in (*_POINT_DTYPES, tensor.dtype) or not any(
-                tensor is each or (each.is_leaf and tensor is each.grad) for each in stored
-            ):
-                return converted
-            widened = converted.dtype == torch.complex128
-            return tensor.to(converted.device, torch.float64 if widened else tensor.dtype)
+        def amended(tensor: Tensor) -> Tensor:
+            if any(tensor is each or (each.is_leaf and tensor is each.grad) for each in stored):
+                return _convert_points(tensor, convert)
+            return convert(tensor)
 
-        return convert_points
+        return amended
+
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Fixed points are the caller's tensor, which others may hold too: do not overwrite it."""
+        loaded = state_dict.get(prefix + "points")
+        if not isinstance(loaded, Tensor) or nn.utils.parametrize.is_parametrized(self, "points"):
+            return
+        checks.warn_if_rounded(loaded)
+        own = self.points
+        if isinstance(own, nn.Parameter) or own.requires_grad:
+            return  # tied on purpose, and an optimiser may hold it
+        if not (_has_values(own) and _has_values(loaded)):
+            return
+        if not (own.is_contiguous() and torch.equal(own.cpu(), loaded.cpu().to(own.dtype))):
+            self.points = own.clone(memory_format=torch.contiguous_format)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Points that are a view or are shared go in as a copy, since safetensors refuses both."""
+        state = super().state_dict(*args, **kwargs)
+        key = kwargs.get("prefix", "") + "points"
+        points = state.get(key)
+        if points is None or kwargs.get("keep_vars") or not _has_values(points):
+            return state
+        memory = points.untyped_storage()
+        is_shared = any(
+            name != key and _has_values(other) and other.untyped_storage() is memory
+            for name, other in state.items()
+        )
+        if is_shared or not points.is_contiguous() or points.nbytes != memory.nbytes():
+            state[key] = points.clone(memory_format=torch.contiguous_format)
+        return state
+
+
+def _has_values(value: object) -> bool:
+    return isinstance(value, Tensor) and can_run_directly(value) and not value.is_meta
+
+
+def _convert_points(points: Tensor, convert: Conversion) -> Tensor:
+    """Keep them real and at least float32: half precision would move them silently."""
+    try:
+        converted = convert(points)
+    except TypeError:  # how a device without float64 refuses it
+        points = points.float()
+        converted = convert(points)
+    if converted.dtype in (*_POINT_DTYPES, points.dtype):
+        return converted
+    widened = converted.dtype == torch.complex128
+    return points.to(converted.device, torch.float64 if widened else points.dtype)

@@ -75,5 +75,12 @@ class AmendsConversions(nn.Module):
     def _amend(self, convert: Conversion) -> Conversion:
         return convert
 
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
+        pass
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._before_loading(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def _apply(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
         return super()._apply(self._amend(fn), *args, **kwargs)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from devres.nufft import entry
-from devres.nufft.checks import Settings, in_radians
+from devres.nufft.checks import Settings, in_radians, storable
 from devres.nufft.store import Store
 
 
@@ -89,6 +89,8 @@ def transform(
     targets: Tensor | None = None,
 ) -> Tensor:
     """Each leading axis of the points has the size of the data's, or size 1."""
+    points = storable(points, data.device)
+    targets = None if targets is None else storable(targets, data.device)
     leading = points.shape[:-2]
     if not leading:
         return _transform(store, settings, kind, data, points, targets)

@@ -35,6 +35,33 @@ REFUSALS = [
     (lambda: op().normal(X, maps=X.expand(2, 3, 6, 7)), ValueError, "batch of x"),
     (lambda: type2(POINTS, Y), ValueError, "at least 2 axes"),
     (lambda: type2(POINTS.expand(3, 2, 30), X.expand(2, 6, 7)), ValueError, "pair with the first"),
+    (lambda: Nufft(random_points(5, 8, 2), (6, 7)), ValueError, r"reshape\(-1, 2\).T.*\(2, 40\)"),
+    (lambda: type2(random_points(5, 8, 2), X), ValueError, r"reshape\(-1, 2\).T.*\(2, 40\)"),
+    (lambda: Nufft(random_points(2, 5, 8), (6, 7)), ValueError, r"flatten\(1\).*\(2, 40\)"),
+    (lambda: type3(POINTS.expand(2, 2, 30), Y, POINTS.expand(3, 2, 30)), ValueError, "the targets"),
+    (lambda: op()(X, maps=X), ValueError, r"maps must have shape \(C, 6, 7\)"),
+    (lambda: op()(X.expand(2, 1, 6, 7), maps=X.expand(2, 3, 6, 7)), ValueError, "batch of x"),
+    (lambda: op().adjoint(Y, maps=X), ValueError, r"maps must have shape \(C, 6, 7\)"),
+    (lambda: op().adjoint(Y, maps=X.expand(3, 6, 7)), ValueError, r"3, 30\).* row for each map"),
+    (lambda: op().adjoint(Y, maps=X.numpy()), TypeError, "maps must be a tensor"),
+    (lambda: op()(X, basis=Y.expand(2, 30)), ValueError, r"2, 6, 7\).* each row of basis"),
+    (lambda: op()(X, basis=Y.expand(2, 30).T), ValueError, "basis.mT"),
+    (lambda: op().adjoint(Y, basis=torch.ones(2, 5)), ValueError, r"basis\[:, frames\]"),
+    (lambda: op()(X, maps=X[None].to("meta")), ValueError, "maps are on the meta device"),
+    (lambda: op().normal(X, weights=Y.expand(3, 30)), ValueError, "pair with the batch of x"),
+    (lambda: op().normal(X.expand(2, 6, 7), weights=Y.expand(3, 30)), ValueError, "the weights"),
+    (lambda: op().normal(X, method="fast"), ValueError, "toeplitz"),
+    (lambda: op()(X.to_sparse()), TypeError, r"x.to_dense\(\)"),
+    (lambda: op().normal(X, weights=Y.to_sparse()), TypeError, r"weights.to_dense\(\)"),
+    (lambda: type2(POINTS.to_sparse(), X), TypeError, r"points.to_dense\(\)"),
+    (lambda: op()(torch.nested.as_nested_tensor([X], layout=torch.jagged)), TypeError, "nested"),
+    (lambda: op(unit="degrees"), ValueError, "cycles"),
+    (lambda: type2(POINTS, X, backend="nfft"), ValueError, "finufft"),
+    (lambda: type1(POINTS, Y, (6, 7), backend="cufinufft"), ValueError, "data on cpu"),
+    (lambda: Nufft(torch.nn.Parameter(POINTS), (6, 7), persistent=False), ValueError, "Parameter"),
+    (lambda: op().density_weights(0), ValueError, "iterations"),
+    (lambda: op().density_weights(2.5), ValueError, "iterations"),
+    (lambda: Nufft(torch.ones(3, 5), [700] * 3).density_weights(), ValueError, "700, 700, 700"),
     (lambda: op(eps=1e-9)(X), ValueError, "least is 1e-06.*complex128"),
     (lambda: op(eps=1e-9).normal(X), ValueError, "out of reach"),
     (lambda: op(eps=1e-16)(X.cdouble()), ValueError, "out of reach"),
@@ -63,6 +90,32 @@ REFUSALS = [
 def test_bad_input_is_refused_with_its_cause(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+def test_a_dtensor_is_refused_with_the_way_to_a_plain_one():
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        with pytest.raises(TypeError, match=r"x.full_tensor\(\)"):
+            op()(distribute_tensor(X.real, mesh))
+        with pytest.raises(TypeError, match=r"points.full_tensor\(\).*FSDP"):
+            type2(distribute_tensor(POINTS, mesh), X)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("shape", [[4], 4, torch.Size([4]), torch.tensor([4])], ids=str)
+def test_a_shape_may_be_assigned_in_any_form_that_the_constructor_takes(shape):
+    nufft = Nufft(POINTS[0], 9)
+    nufft.shape = shape
+    assert error(nufft(Y[:4]), direct_forward(POINTS[:1], Y[:4], (4,))) < 2e-4
+    nufft.shape = [4.5]
+    with pytest.raises(TypeError, match="shape must be an int or a tuple of ints"):
+        nufft(Y[:4])
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:1"])

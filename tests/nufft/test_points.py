@@ -1,0 +1,140 @@
+"""The points of a Nufft: how they are kept, saved and loaded, and in what precision."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from devres.nufft import Nufft, type1, type2, type3
+from tests.nufft.reference import (
+    direct_forward,
+    error,
+    random_data,
+    random_points,
+)
+
+SHAPE, COUNT = (8, 9), 60
+X, Y = random_data(*SHAPE), random_data(COUNT)
+
+
+def pair_of(points):
+    return nn.ModuleList([Nufft(points, SHAPE), Nufft(points, SHAPE)])
+
+
+@pytest.mark.parametrize("passed_through", [lambda model: model, copy.deepcopy])
+@pytest.mark.parametrize("first_seed", [0, 1])
+def test_two_modules_alias_one_tensor_until_they_load_their_own(passed_through, first_seed):
+    points = random_points(2, COUNT)
+    model = pair_of(points)
+    assert model[0].points is model[1].points is points
+    model = passed_through(model)
+    loaded = [random_points(2, COUNT, seed=seed) for seed in (first_seed, 2)]
+    model.load_state_dict({"0.points": loaded[0], "1.points": loaded[1]})
+    for op, own in zip(model, loaded, strict=True):
+        assert error(op(X), direct_forward(own, X, SHAPE)) < 2e-4
+    assert torch.equal(points, random_points(2, COUNT))
+
+
+def test_loading_keeps_parameters_tied_and_unchanged_points_aliased():
+    for points, seed in (nn.Parameter(random_points(2, COUNT)), 1), (random_points(2, COUNT), 0):
+        model, loaded = pair_of(points), random_points(2, COUNT, seed=seed)
+        model.load_state_dict({"0.points": loaded, "1.points": loaded})
+        assert model[0].points is model[1].points is points
+        assert torch.equal(points, loaded)
+
+
+LAYOUTS = {
+    "shared": lambda seed: random_points(2, COUNT, seed=seed),
+    "transposed": lambda seed: random_points(COUNT, 2, seed=seed).mT,
+    "sliced": lambda seed: random_points(3, 2, COUNT, seed=seed)[1],
+    "expanded": lambda seed: random_points(1, COUNT, seed=seed).expand(2, COUNT),
+    "learned": lambda seed: nn.Parameter(random_points(COUNT, 2, seed=seed).mT),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_points_go_through_safetensors(tmp_path, layout, whole_model):
+    safetensors = pytest.importorskip("safetensors.torch")
+    saved, restored = (pair_of(LAYOUTS[layout](seed)) for seed in (0, 1))
+    file = tmp_path / "model.safetensors"
+    if whole_model:
+        safetensors.save_model(saved, file)
+        safetensors.load_model(restored, file)
+    else:
+        safetensors.save_file(saved.state_dict(), file)
+        restored.load_state_dict(safetensors.load_file(file))
+    for op in restored:
+        assert error(op(X), direct_forward(saved[0].points, X, SHAPE)) < 2e-4
+
+
+def test_the_state_dict_holds_the_points_themselves_where_it_can():
+    op, transposed = Nufft(LAYOUTS["shared"](0), SHAPE), Nufft(LAYOUTS["learned"](0), SHAPE)
+    assert op.state_dict()["points"].data_ptr() == op.points.data_ptr()
+    assert transposed.state_dict(keep_vars=True)["points"] is transposed.points
+
+
+def test_points_that_are_not_persistent_move_and_copy_but_are_not_in_the_state_dict(devices):
+    op = Nufft(random_points(2, COUNT), SHAPE, persistent=False)
+    op.points = points = random_points(2, COUNT, seed=1)
+    op = copy.deepcopy(op).to(devices[1])
+    op.load_state_dict({})
+    assert not op.state_dict() and op.points.device == devices[1]
+    assert error(op(X.to(devices[1])), direct_forward(points, X, SHAPE)) < 2e-4
+
+
+def assigned(points):
+    op = Nufft(torch.zeros(2, COUNT), SHAPE)
+    op.points = points
+    return op
+
+
+ARRIVALS = {
+    "constructed": lambda k: Nufft(k, SHAPE),
+    "loaded": lambda k: Nufft(torch.zeros(2, COUNT), SHAPE).load_state_dict({"points": k}),
+    "assigned": lambda k: assigned(k)(X),
+    "normal": lambda k: assigned(k).normal(X, method="toeplitz"),
+    "swapped in": lambda k: torch.func.functional_call(assigned(k.float()), {"points": k}, X),
+    "type1": lambda k: type1(k, Y, SHAPE),
+    "type2": lambda k: type2(k, X),
+    "type3": lambda k: type3(k, Y, k.float()),
+    "targets": lambda k: type3(k.float(), Y, k),
+    "compiled": lambda k: torch.compile(type2, backend="eager", fullgraph=True)(k, X),
+}
+
+
+@pytest.mark.parametrize("arrival", ARRIVALS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_points_in_half_precision_draw_a_warning(arrival, dtype):
+    name = "targets" if arrival == "targets" else "points"
+    with pytest.warns(RuntimeWarning, match=f"{name} arrive as {dtype}.* in float32"):
+        ARRIVALS[arrival](random_points(2, COUNT, dtype=dtype))
+
+
+def test_a_model_converted_to_half_precision_keeps_its_points_and_does_not_warn():
+    points, x = random_points(2, COUNT), X.real.bfloat16()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = nn.Sequential(Nufft(points, SHAPE)).bfloat16()
+        model.load_state_dict(model.state_dict())
+        assert error(model(x), direct_forward(points, x, SHAPE)) < 2e-4
+
+
+@pytest.mark.parametrize("reach", [20, 2**30])
+def test_integer_points_are_not_rounded_on_the_way(reach):
+    points = torch.randint(-reach, reach, (2, COUNT))
+    wrapped = torch.from_numpy(np.angle(np.exp(1j * points.numpy())))
+    op, expected = Nufft(points, SHAPE, unit="radians"), direct_forward(wrapped, X, SHAPE)
+    assert op.points.dtype == (torch.float32 if reach == 20 else torch.float64)
+    assert torch.equal(op.points.long(), points)
+    assert error(op(X), expected) < 2e-4
+    assert error(type2(points, X, unit="radians"), expected) < 2e-4
+
+
+def test_whole_numbers_on_the_grid_give_the_fft():
+    points = torch.cartesian_prod(*map(torch.arange, SHAPE)).T
+    result = type2(points, X.cdouble(), unit="grid", fft_order=True, eps=1e-12)
+    assert error(result, torch.fft.fftn(X.cdouble()).flatten()) < 2e-12
