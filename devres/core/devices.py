@@ -123,6 +123,12 @@ def current_stream(device: torch.device) -> torch.Stream | None:
     return torch.accelerator.current_stream(device)
 
 
+def new_stream(device: torch.device) -> torch.Stream:
+    # CUDA's own class, for its events: dropping a generic one opens a context on the thread's
+    # current GPU, so every rank would take memory on GPU 0. The two kinds must not be mixed.
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.Stream(device)
+
+
 def handle_of(stream: torch.Stream) -> int:
     """The number by which the extension knows a stream."""
     return stream.cuda_stream if isinstance(stream, torch.cuda.Stream) else stream.stream_id

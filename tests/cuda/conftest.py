@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import importlib.util
 
 import pytest
 import torch
@@ -45,7 +46,8 @@ def two_devices():
 
 @pytest.fixture
 def double():
-    if not cuda_double.ACTIVE:
+    """The stand-in's controls. With one device it rehearses a real GPU, which has none."""
+    if not cuda_double.ACTIVE or torch.cuda.device_count() < 2:
         pytest.skip("looks inside the stand-in")
     return cuda_double
 
@@ -64,6 +66,14 @@ def cufinufft():
     return importlib.import_module("cufinufft")
 
 
+@pytest.fixture(params=["torch", "cufinufft"])
+def backend(request):
+    """The name of each NUFFT backend that keeps data on a GPU."""
+    if request.param == "cufinufft":
+        request.getfixturevalue("cufinufft")
+    return request.param
+
+
 @pytest.fixture
 def no_cycle_collector():
     gc.disable()
@@ -72,9 +82,7 @@ def no_cycle_collector():
 
 
 def _require(name, load):
-    try:
-        load()
-    except ImportError as error:
-        if cuda_double.ACTIVE:  # its set-up installs everything, so a skip would hide a fault
-            raise
-        pytest.skip(f"needs {name}: {error}")
+    """Skip if a library is absent. One that is there and does not load is a failure."""
+    if importlib.util.find_spec(name) is None:
+        pytest.skip(f"needs {name}")
+    load()

@@ -8,7 +8,14 @@ import torch
 from devres.cuda import Buffer, cupy_context, to_cupy, to_torch
 from devres.testing import check_resource
 from tests import cuda_double
-from tests.cuda.helpers import allocations, never_waiting, on_new_thread, side_stream, stall
+from tests.cuda.helpers import (
+    allocations,
+    capture,
+    never_waiting,
+    on_new_thread,
+    side_stream,
+    stall,
+)
 from tests.support import ROOT
 
 
@@ -32,6 +39,33 @@ def test_two_streams_never_share_a_block(device):
             results.append(block.tensor.clone())
     torch.cuda.synchronize(device)
     assert [result.tolist() for result in results] == [[value] * 512 for value in range(4)]
+
+
+def test_a_captured_block_stays_the_graphs_when_the_buffer_grows(device):
+    scratch, x = Buffer(), torch.ones(128, device=device)
+    scratch.max_plans = 1
+    pointers = []
+
+    def step():
+        with scratch.use(x, x.nbytes) as block:
+            pointers.append(block.ptr)
+            return block.tensor.view(torch.float32).copy_(x).mul_(2) + 1
+
+    with torch.cuda.stream(stream := side_stream(device)):
+        step()
+    with capture(stream) as graph:
+        result = step()
+    with torch.cuda.stream(stream):
+        for nbytes in 2**12, 2**16, 2**20:
+            with scratch.use(x, nbytes) as block:
+                block.tensor.fill_(255)
+        # Had the small block been freed, torch's allocator would hand its memory to one of these.
+        bystanders = [torch.full((128,), 7.0, device=device) for _ in range(64)]
+        assert pointers[-1] not in [each.data_ptr() for each in bystanders]
+        x.fill_(5)
+        graph.replay()
+        assert result.tolist() == [11] * 128
+        assert torch.stack(bystanders).eq(7).all()
 
 
 @pytest.mark.parametrize("on_side_stream", [False, True])

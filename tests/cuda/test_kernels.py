@@ -4,7 +4,6 @@ import re
 import runpy
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,13 +17,8 @@ ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
 
 
 @pytest.fixture(scope="module")
-def toolkit():
-    wheels = [Path(folder, "nvidia", "cu13") for folder in sys.path]
-    found = next((folder for folder in wheels if (folder / "bin" / "nvcc").exists()), None)
-    if found is None:
-        assert not cuda_double.ACTIVE
-        pytest.skip("needs the nvidia-cuda-nvcc wheel")
-    return found
+def nvcc():
+    return shutil.which("nvcc") or pytest.skip("needs nvcc on the PATH")
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +36,13 @@ def run(*command):
     return result.stdout
 
 
-def test_nvcc_compiles_every_kernel_without_a_warning(toolkit, tmp_path):
+def test_nvcc_compiles_every_kernel_without_a_warning(nvcc, tmp_path):
     sources = [path.read_text() for path in KERNELS.glob("*.cu")]
     sources.append(runpy.run_path(str(ROOT / "examples" / "raw_kernel.py"))["SOURCE"])
     (tmp_path / "all.cu").write_text("\n".join(sources))
     built = tmp_path / "all.cubin"
     flags = ["-cubin", "-arch=sm_80", "-Werror=all-warnings"]
-    run(toolkit / "bin" / "nvcc", *flags, tmp_path / "all.cu", "-o", built)
+    run(nvcc, *flags, tmp_path / "all.cu", "-o", built)
     assert b"flag_difference" in built.read_bytes() and b"blur_axis" in built.read_bytes()
 
 
@@ -57,9 +51,9 @@ def test_the_shipped_ptx_is_what_the_source_compiles_to(double):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_shipped_ptx_assembles(toolkit, tmp_path, architecture):
+def test_the_shipped_ptx_assembles(nvcc, tmp_path, architecture):
     built = tmp_path / "compare.cubin"
-    run(toolkit / "bin" / "ptxas", f"-arch={architecture}", write_ptx.PTX, "-o", built)
+    run(nvcc, "-cubin", f"-arch={architecture}", write_ptx.PTX, "-o", built)
     assert b"flag_difference" in built.read_bytes()
 
 
@@ -76,7 +70,7 @@ def test_the_compare_kernel_is_right_for_odd_lengths_and_alignments(double, comp
     assert int(run(tmp_path / "compare").split()[0]) > 400_000
 
 
-def test_the_extensions_declarations_match_cuda_h(toolkit, compiler, tmp_path):
+def test_the_extensions_declarations_match_cuda_h(nvcc, tmp_path):
     (tmp_path / "check.cpp").write_text("""
         #include <cuda.h>
         #include <string_view>
@@ -97,5 +91,6 @@ def test_the_extensions_declarations_match_cuda_h(toolkit, compiler, tmp_path):
         static_assert(kRelaxedCapture == CU_STREAM_CAPTURE_MODE_RELAXED);
         static_assert(kPortableAndMapped == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
     """)
-    includes = [f"-I{KERNELS}", f"-I{toolkit / 'include'}"]
-    run(compiler, "-std=c++17", "-fsyntax-only", *includes, tmp_path / "check.cpp")
+    run(
+        nvcc, "-std=c++17", f"-I{KERNELS}", "-c", tmp_path / "check.cpp", "-o", tmp_path / "check.o"
+    )

@@ -180,6 +180,13 @@ def _kernel_for(name):
     return kernel
 
 
+def _with_gloo(init_process_group):
+    def init(backend=None, *args, **kwargs):
+        return init_process_group("gloo" if backend == "nccl" else backend, *args, **kwargs)
+
+    return init
+
+
 def install():
     global _library
     _library = torch.library.Library("aten", "IMPL")
@@ -195,7 +202,9 @@ def install():
                 _library.impl(name, _kernel_for(name), "CUDA", allow_override=True)
         _library.impl("copy_", _copy, "CUDA", allow_override=True)
 
-    # NCCL carries its own copy of the runtime, so DataParallel gets plain copies instead.
+    # NCCL carries its own copy of the runtime, so DataParallel gets plain copies instead, and
+    # a process group that asks for it gets gloo.
+    torch.distributed.init_process_group = _with_gloo(torch.distributed.init_process_group)
     torch.cuda.nccl.is_available = lambda tensors: False
     torch._C._broadcast_coalesced = lambda tensors, devices, buffer_size: [
         [tensor.detach().to(device) for tensor in tensors] for device in devices

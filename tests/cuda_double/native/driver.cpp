@@ -79,7 +79,7 @@ Status cuGetErrorString(Status error, const char** text) { return cuGetErrorName
 Status cuDeviceGet(CUdevice* device, int index) {
   ENTER
   *device = index;
-  return index >= 0 && index < kDevices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return index >= 0 && index < visible_devices() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 Status cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {

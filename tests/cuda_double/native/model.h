@@ -9,6 +9,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
 #include <map>
 #include <memory>
@@ -22,6 +23,9 @@ namespace model {
 constexpr int kDevices = 2;
 constexpr int kPinned = -2;   // the owner of pinned host memory
 constexpr int kNowhere = -1;  // the owner of all other host memory; also "no context"
+
+// Both devices, or only the first if CUDA_DOUBLE_ONE_DEVICE is set.
+inline int visible_devices() { return std::getenv("CUDA_DOUBLE_ONE_DEVICE") ? 1 : kDevices; }
 
 using Clock = std::map<const CUstream_st*, uint64_t>;
 

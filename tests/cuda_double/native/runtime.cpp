@@ -14,7 +14,7 @@ using Status = cudaError_t;
 namespace {
 
 Status check_index(int device) {
-  return device >= 0 && device < kDevices ? cudaSuccess : cudaErrorInvalidDevice;
+  return device >= 0 && device < visible_devices() ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
 Status refuse_launch() {
@@ -53,7 +53,7 @@ Status cudaGetDriverEntryPointByVersion(const char* symbol, void** function, uns
 
 Status cudaGetDeviceCount(int* count) {
   ENTER
-  *count = kDevices;
+  *count = visible_devices();
   return cudaSuccess;
 }
 
