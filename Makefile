@@ -5,11 +5,14 @@ EXTENSION := devres/_native.abi3.so
 # One command builds this too, so EXTENSION stands for both.
 CONVOLUTION := devres/nufft/_convolution.abi3.so
 NATIVE_SOURCES := $(wildcard $(foreach folder,csrc csrc/cuda csrc/convolution,$(folder)/*.cpp $(folder)/*.h))
-BENCHMARKS := lookup data_parallel pool nufft
-# With an NVIDIA GPU, the demo gets cuFINUFFT too.
-GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '-e .[cuda13]')
+BENCHMARKS := lookup operator data_parallel pool nufft nufft_backends nufft_dynamic
+# A file's tests stay in one process, since some share ranks. The processes share the cores, so
+# idle OpenMP threads must not spin.
+PARALLEL := --numprocesses=auto --maxprocesses=8 --dist=loadfile
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --ignore=tests/cuda $(PARALLEL)
 
-.PHONY: demo setup test lint bench soak test-cuda test-gpu test-sanitizers test-install test-matrix dist clean
+.PHONY: demo setup test lint bench soak dist clean
+.PHONY: test-cuda test-gpu test-gpu-rehearsal test-sanitizers test-clang test-install test-matrix
 
 demo: .venv/demo.stamp $(EXTENSION)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -17,7 +20,7 @@ demo: .venv/demo.stamp $(EXTENSION)
 setup: .venv/dev.stamp $(EXTENSION)
 
 test: setup
-	$(BIN)/python -m pytest --ignore=tests/cuda $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -29,17 +32,27 @@ bench: setup
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done
 
 soak: setup
-	DEVRES_SOAK=1 $(BIN)/python -m pytest --timeout=0 tests/core/test_state_machine.py tests/test_exit.py
+	DEVRES_SOAK=1 $(PYTEST) --timeout=0 $$(grep -rl --include='test_*.py' SOAK tests) $(ARGS)
 
 test-cuda: .venv/demo.stamp $(EXTENSION)
 	PYTHON=$(PYTHON) tests/cuda_double/setup
 	tests/cuda_double/run -m pytest tests/cuda $(ARGS)
 
 test-gpu:
-	tests/cuda/run-on-gpu
+	$(PYTHON) tests/cuda/on_gpu.py $(ARGS)
+
+# test-gpu as a bare GPU machine would meet it: one device, the oldest torch, no NUFFT library.
+test-gpu-rehearsal: export CUDA_DOUBLE_VENV := .venv-bare
+test-gpu-rehearsal: setup
+	tests/release/environment .venv-bare 3.12 'torch==2.11.*'
+	tests/cuda_double/setup 'torch==2.11.*'
+	CUDA_DOUBLE_ONE_DEVICE=1 tests/cuda_double/run tests/cuda/on_gpu.py $(ARGS)
 
 test-sanitizers: setup
 	tests/release/sanitizers
+
+test-clang: setup
+	tests/release/clang
 
 dist: setup
 	rm -rf dist
@@ -54,13 +67,17 @@ test-matrix: dist
 clean:
 	rm -rf .venv .venv-* build dist out $(EXTENSION) $(CONVOLUTION)
 
-.venv/demo.stamp: requirements/demo.txt pyproject.toml
+.venv/torch.stamp: requirements/torch.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements/demo.txt $(GPU_EXTRA)
+	requirements/install-torch $(PYTHON) $(BIN)/python
+	touch $@
+
+.venv/demo.stamp: .venv/torch.stamp requirements/demo.txt pyproject.toml
+	$(BIN)/pip install --quiet -r requirements/demo.txt
 	touch $@
 
 .venv/dev.stamp: .venv/demo.stamp requirements/test.txt requirements/tools.txt
-	$(BIN)/pip install --quiet -r requirements/test.txt -r requirements/tools.txt
+	$(BIN)/pip install --quiet -e '.[nufft]' -r requirements/test.txt -r requirements/tools.txt
 	touch $@
 
 $(EXTENSION): $(NATIVE_SOURCES) setup.py | .venv/demo.stamp

@@ -6,6 +6,9 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
+if sys.platform == "win32":
+    sys.exit("devres does not run on Windows itself: install it in WSL 2, where CUDA works too.")
+
 # Sources that are compiled on the user's machine, against their torch or for their GPU.
 RUN_TIME_SOURCES = {
     "csrc/simulated": ("devres/testing/simulation/src", ("*.cpp", "*.h")),

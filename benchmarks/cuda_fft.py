@@ -8,7 +8,7 @@ Times are wall time with the queued work included, the least of interleaved roun
 import argparse
 
 import torch
-from cuda_timing import allocations_per_call, best_seconds, optional, require_gpu, verdict
+from cuda_timing import allocations_per_call, best_seconds, figure, optional, require_gpu
 from torch import nn
 
 from devres.cuda import FFT, cupy_context, to_cupy, to_torch
@@ -36,6 +36,8 @@ def compare(title, modules, x, quick):
     print(f"\n{title:<24}{'µs':>10}{'/ FFT':>9}")
     for name, value in seconds.items():
         print(f"  {name:<22}{value * 1e6:>10,.0f}{value / seconds['FFT']:>9.2f}")
+    for rival in "cupy.fft", "torch.fft":
+        figure(f"FFT / {rival}, {title}", seconds["FFT"] / seconds[rival])
 
 
 def main():
@@ -50,7 +52,7 @@ def main():
     modules = {"FFT": FFT(shape), "cupy.fft": CupyFFT(), "torch.fft": TorchFFT()}
     x = torch.randn(8 * count, *shape, dtype=torch.complex64, device="cuda")
     compare("One GPU", modules, x[:8], quick)
-    verdict("FFT, allocations per call", allocations_per_call(lambda: modules["FFT"](x)), 1)
+    figure("FFT, allocations per call", allocations_per_call(lambda: modules["FFT"](x)), 1)
     if count < 2:
         print("skipped: DataParallel needs a second GPU")
         return

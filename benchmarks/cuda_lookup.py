@@ -3,7 +3,8 @@
 Each figure is the least of interleaved rounds, less the cost of calling an empty function. The
 yardstick is `torch.cuda.current_stream()`, which a cache written in Python must call to be right
 about streams. Everything is timed on the default stream and on a side stream, where a hit also
-asks the driver about graph capture.
+asks the driver about graph capture. A lease by content, which runs the compare kernel, is set
+against `torch.equal`, also on a source of 96 MB.
 
 The host's share can be measured without a GPU, where the source is kept small:
 
@@ -13,9 +14,10 @@ The host's share can be measured without a GPU, where the source is kept small:
 import argparse
 
 import torch
-from cuda_timing import best_seconds, require_gpu, verdict
+from cuda_timing import best_seconds, figure, require_gpu
 
 import devres
+from devres.core import cuda_compare
 
 
 class Plain(devres.DeviceResource):
@@ -23,10 +25,22 @@ class Plain(devres.DeviceResource):
         return object()
 
 
+def comparisons(source):
+    by_content, snapshot = Plain(), source.clone()
+
+    def lease_by_content():
+        with by_content.use(source, source):
+            pass
+
+    return {
+        'lease, source_check="content"': lease_by_content,
+        "torch.equal on that source": lambda: torch.equal(source, snapshot),
+    }
+
+
 def measure(x, points, calls, rounds):
-    plain, by_content, by_version = Plain(), Plain(), Plain()
+    plain, by_version = Plain(), Plain()
     by_version.source_check = "version"
-    snapshot = points.clone()
 
     def lease():
         with plain.use(x):
@@ -36,20 +50,13 @@ def measure(x, points, calls, rounds):
         with by_version.use(x, points):
             pass
 
-    def lease_by_content():
-        with by_content.use(x, points):
-            pass
-
     quick = {
         "nothing": lambda: None,
         "torch.cuda.current_stream()": lambda: torch.cuda.current_stream(),
         "lease, no sources": lease,
         'lease, source_check="version"': lease_by_version,
     }
-    waiting = {
-        'lease, source_check="content"': lease_by_content,
-        "torch.equal on that source": lambda: torch.equal(points, snapshot),
-    }
+    waiting = comparisons(points)
     seconds = best_seconds(quick, calls, rounds) | best_seconds(waiting, calls // 20, rounds)
     empty = seconds.pop("nothing")
     return {name: value - empty for name, value in seconds.items()}
@@ -68,7 +75,17 @@ def main():
         for name, value in seconds.items():
             print(f"  {name:<32}{value * 1e9:>12,.0f} ns")
         ratio = seconds["lease, no sources"] / seconds["torch.cuda.current_stream()"]
-        verdict("  lease / current_stream()", ratio, 0.25)
+        figure(f"lease / current_stream(), {label} stream", ratio, 0.25)
+
+    if problem := cuda_compare.kernel_problem(torch.device("cuda", 0)):
+        raise SystemExit(f"The compare kernel is not in use: {problem}")
+    print()
+    for count in (64,) if on_stand_in else (2 * 402 * 512, 3 * 8_000_000):
+        source = torch.rand(count, device="cuda")
+        seconds = best_seconds(comparisons(source), 20, 2 if on_stand_in else 20)
+        kernel, rival = seconds.values()
+        figure(f"compare kernel, {source.nbytes / 1e6:.2g} MB, µs", kernel * 1e6)
+        figure(f"compare kernel / torch.equal, {source.nbytes / 1e6:.2g} MB", kernel / rival)
 
 
 if __name__ == "__main__":

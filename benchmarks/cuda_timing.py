@@ -57,7 +57,7 @@ def allocations_per_call(function, calls=10):
     return (torch.cuda.memory_stats()["allocation.all.allocated"] - before) / calls
 
 
-def verdict(label, figure, most):
-    print(
-        f"{label}: {figure:.3g}, target at most {most:g}: {'met' if figure <= most else 'MISSED'}"
-    )
+def figure(label, value, most=None):
+    """Print a result in the form that `make test-gpu` collects for its table."""
+    aim = "" if most is None else f" (at most {most:g}: {'met' if value <= most else 'MISSED'})"
+    print(f"Figure: {label} = {value:.3g}{aim}")
