@@ -6,30 +6,31 @@ import logging
 import platform
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 import devres
-from devres.core import cuda_compare
+from devres._libraries import Library
+from devres.core import cuda_compare, devices
 from devres.cuda import libraries
 from devres.nufft import backends
 
 
-class Library(NamedTuple):
-    name: str
-    purpose: str
-    load: Callable[[], object]
-    install: str
-    needs_gpu: bool = False
+_PYFFTW = Library(
+    "pyfftw",
+    "faster Nufft.normal on the CPU",
+    "pip install pyfftw",
+    lambda: importlib.import_module("pyfftw"),
+)
 
 
 def main() -> None:
     argparse.ArgumentParser(prog="python -m devres", description=__doc__).parse_args()
     logging.getLogger("devres").setLevel(logging.ERROR)  # the report says it all
-    for title, lines in ("Versions", _versions), ("Devices", _devices), ("Backends", _backends):
+    sections = {"Versions": _versions, "Devices": _devices, "Optional libraries": _libraries}
+    for title, lines in sections.items():
         print(title)
         for line in lines():
             print(f"  {line}", flush=True)  # so that a library that crashes is easy to name
@@ -47,19 +48,22 @@ def _versions() -> Iterator[str]:
 
 
 def _devices() -> Iterator[str]:
-    yield _row("cpu", f"torch uses {torch.get_num_threads()} threads")
+    for device in devices.HOST, *devices.accelerators():
+        if device.type == "cpu":
+            yield _row("cpu", f"torch uses {torch.get_num_threads()} threads")
+        elif device.type == "cuda":
+            yield from _gpu(device)
+        else:
+            precision = "single and double" if devices.has_float64(device) else "only single"
+            yield _row(str(device), f"{precision} precision")
+        yield _row("", f'NUFFTs use backend="{backends.choose(device)}".')
     if torch.cuda.is_available():
-        for index in range(torch.cuda.device_count()):
-            yield from _gpu(torch.device("cuda", index))
-    elif torch.version.cuda or torch.version.hip:
+        return
+    if torch.version.cuda or torch.version.hip:
         yield _row("cuda", "none: torch finds no usable GPU")
         yield _row("", "Check CUDA_VISIBLE_DEVICES, and the driver's version with `nvidia-smi`.")
     else:
         yield _row("cuda", "none: this torch was built without CUDA")
-    other = torch.accelerator.current_accelerator(check_available=True)
-    if other is not None and other.type != "cuda":
-        for index in range(torch.accelerator.device_count()):
-            yield _row(f"{other.type}:{index}", "NUFFTs go through the host")
 
 
 def _gpu(device: torch.device) -> Iterator[str]:
@@ -68,7 +72,7 @@ def _gpu(device: torch.device) -> Iterator[str]:
         with torch.cuda.device(device):
             problem = cuda_compare.kernel_problem(device)
     except RuntimeError as error:
-        yield _row(str(device), f"unusable: {_one_line(error)}")
+        yield _row(str(device), f"unusable: {textwrap.shorten(str(error), 300)}")
         return
     size = f"{about.total_memory / 2**30:.0f} GiB"
     yield _row(str(device), f"{about.name}, {size}, capability {about.major}.{about.minor}")
@@ -78,43 +82,23 @@ def _gpu(device: torch.device) -> Iterator[str]:
         yield _row("", f"torch compares sources here, more slowly: {problem}")
 
 
-def _libraries() -> Iterator[Library]:
-    for name in backends.NAMES:
-        plan = importlib.import_module(f"{backends.__name__}.{name}").Plan
-        needs_gpu = name == "cufinufft"
-        purpose = f"NUFFTs on {'CUDA' if needs_gpu else 'the CPU'}"
-        yield Library(name, purpose, plan.load, plan.install, needs_gpu)
-    yield Library(
-        "pyfftw",
-        "faster Nufft.normal on the CPU",
-        lambda: importlib.import_module("pyfftw"),
-        "pip install pyfftw",
-    )
-    yield Library("cupy", "devres.cuda", libraries.load_all, libraries.install_command(), True)
-
-
-def _backends() -> Iterator[str]:
-    for library in _libraries():
-        idle = (
-            ", but there is no GPU" if library.needs_gpu and not torch.cuda.is_available() else ""
-        )
-        try:
-            library.load()
-        except Exception as error:  # a broken install can raise anything
-            yield _row(library.name, f"does not load ({library.purpose}{idle})")
-            yield _row("", f"Why: {_one_line(error)}")
+def _libraries() -> Iterator[str]:
+    for_nufft = [plan.library for name, plan in backends.BACKENDS.items() if name != "torch"]
+    for library in *for_nufft, _PYFFTW, libraries.CUFFT:
+        purpose = library.purpose
+        if library.needs_gpu and not torch.cuda.is_available():
+            purpose += ", but there is no GPU"
+        if problem := library.problem():
+            yield _row(library.name, f"does not load ({purpose})")
+            yield _row("", f"Why: {textwrap.shorten(problem, 300)}")
             yield _row("", f"Mend: {library.install}")
         else:
             version = getattr(sys.modules[library.name], "__version__", "")
-            yield _row(library.name, f"{version} loads ({library.purpose}{idle})")
+            yield _row(library.name, f"{version} loads ({purpose})")
 
 
 def _row(name: str, text: str) -> str:
     return f"{name:<11}{text}"
-
-
-def _one_line(error: BaseException) -> str:
-    return textwrap.shorten(str(error) or type(error).__name__, 300)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """What needs a fresh process: initialisation, contexts, forks, loading and whole programs."""
 
+import importlib.util
 import re
-
-import pytest
 
 from tests import cuda_double
 from tests.support import ROOT, run_python
@@ -47,7 +46,7 @@ def test_cuda_stays_uninitialised_until_used_and_then_only_one_device_is_touched
     """)
 
 
-def test_a_forked_child_leaves_cuda_alone_and_exit_destroys_after_the_work(cufinufft, cupy):
+def test_a_forked_child_leaves_cuda_alone_and_exit_destroys_after_the_work(cupy):
     result = run_python("""
         import gc, os, sys, torch, devres
         from devres import _native
@@ -78,11 +77,11 @@ def test_a_forked_child_leaves_cuda_alone_and_exit_destroys_after_the_work(cufin
     assert result.stdout == "destroyed True True\n"
 
 
-def test_without_the_libraries_each_warns_once_and_the_numbers_stay_right():
-    pytest.importorskip("finufft")
+def test_without_the_libraries_the_numbers_stay_right_and_only_fft_warns():
     run_python("""
         import sys, warnings
-        sys.modules["cufinufft"] = sys.modules["cupy"] = None
+        for name in "cufinufft", "finufft", "ducc0", "cupy":
+            sys.modules[name] = None
         import pytest, torch, devres
         from tests.nufft.reference import *
 
@@ -94,9 +93,8 @@ def test_without_the_libraries_each_warns_once_and_the_numbers_stay_right():
                 y, spectrum = op(x), fft(x)
         assert y.is_cuda and error(y, direct_forward(points, x, (9, 12))) < 2e-4
         assert spectrum.is_cuda and error(spectrum, torch.fft.fft2(x.cpu())) < 1e-6
-        first, second = (str(each.message) for each in caught if each.category is RuntimeWarning)
-        assert "pip install cufinufft nvidia-cuda-runtime-cu12" in first
-        assert f'pip install "cupy-cuda{torch.version.cuda[:2]}x' in second
+        (warning,) = (str(each.message) for each in caught if each.category is RuntimeWarning)
+        assert f'pip install "cupy-cuda{torch.version.cuda[:2]}x' in warning
         with pytest.raises(ImportError, match="pip install"), fft.use(x, x.dtype, 1):
             pass
     """)
@@ -121,10 +119,9 @@ def test_the_real_cufinufft_loads_beside_cuda_13_and_a_missing_library_is_named(
                 mock.patch.object(backend, "_CUDA12_LIBRARIES", {}),
                 pytest.raises(ImportError, match=r"libcu(dart.so.12|fft.so.11): cannot open"),
             ):
-                backend.Plan.load()
+                backend._import_bindings()
 
-        backend.Plan.load()
-        bindings, version = backend._bindings(), ctypes.c_int()
+        bindings, version = backend.Plan.library.load(), ctypes.c_int()
         options = bindings.NufftOpts()
         bindings._default_opts(options)
         assert options.gpu_maxsubprobsize == 1024
@@ -136,31 +133,34 @@ def test_the_real_cufinufft_loads_beside_cuda_13_and_a_missing_library_is_named(
     )
 
 
-def test_the_report_lists_each_gpu_and_the_libraries(cufinufft, cupy, devices):
+def test_the_report_lists_each_gpu_and_the_libraries(cupy, devices):
     report = run_python("import runpy; runpy.run_module('devres', run_name='__main__')").stdout
-    assert report.count("The compare kernel passed its self-check.") == len(devices)
-    assert all(f"  {device} " in report for device in devices)
-    assert re.search(r"cufinufft +[\d.]+ loads", report) and re.search(
-        r"cupy +[\d.]+ loads", report
-    )
+    backend = "cufinufft" if importlib.util.find_spec("cufinufft") else "torch"
+    checked = rf'The compare kernel passed its self-check.\n +NUFFTs use backend="{backend}"'
+    assert all(re.search(rf"  {device} .*\n +{checked}", report) for device in devices)
+    assert re.search(r"cupy +[\d.]+ loads", report)
+    assert bool(re.search(r"cufinufft +[\d.]+ loads", report)) == (backend == "cufinufft")
 
 
-def test_the_demo_takes_the_cuda_path(cufinufft, tmp_path, devices):
-    pytest.importorskip("matplotlib")
+def test_the_demo_reconstructs_on_every_gpu(backend, tmp_path, devices):
+    """With "torch", it does so where there is no NUFFT library at all."""
     program = f"""
         import sys
+        if {backend == "torch"}:
+            sys.modules.update(cufinufft=None, finufft=None, ducc0=None, pyfftw=None)
         sys.path.insert(0, {str(ROOT / "examples")!r})
         import demo
-        from devres.nufft.backends import cufinufft
+        from devres.nufft.backends import BACKENDS
 
-        used, execute = set(), cufinufft.Plan.execute
-        cufinufft.Plan.execute = lambda *args: used.add(args[1].device) or execute(*args)
+        Plan, used = BACKENDS[{backend!r}], set()
+        compute = Plan.compute
+        Plan.compute = lambda *args: used.add(str(args[1].device)) or compute(*args)
         demo.main(["--size", "48", "--frames", "{len(devices)}", "--out", "demo.png"])
-        print("cuFINUFFT ran on", len(used))
+        print("Transformed on", *sorted(used))
     """
     result = run_python(program, cwd=tmp_path)
     assert "Devices: cuda:0" in result.stdout and (tmp_path / "demo.png").exists()
-    assert f"cuFINUFFT ran on {len(devices)}" in result.stdout
+    assert f"Transformed on {' '.join(map(str, devices))}\n" in result.stdout
     errors = re.search(r"truth: ([\d.]+)% \(adjoint alone.*?([\d.]+)%", result.stdout)
     assert float(errors[1]) < float(errors[2]) / 2
 
@@ -183,11 +183,11 @@ def test_the_benchmarks_run(double):
             assert "destroy" in violation.lower(), violation
     """)
     assert "skipped" not in result.stdout
-    for row in "lease / current_stream()", "pytorch-finufft", "torchkbnufft", "DataParallel on 2":
+    for row in "compare kernel /", "pytorch-finufft", "/ torchkbnufft", "DataParallel on 2":
         assert row in result.stdout
 
 
-def test_the_manual_runs(cufinufft, cupy, tmp_path, monkeypatch):
+def test_the_manual_runs(cupy, tmp_path, monkeypatch):
     page = (ROOT / "docs" / "cuda.md").read_text(encoding="utf-8")
     blocks = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
     source, name = re.search(r'source = r"""(.*?void (\w+).*?)"""', page, re.S).groups()
