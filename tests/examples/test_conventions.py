@@ -65,6 +65,8 @@ def test_torchkbnufft(page, points, shape, norm):
     assert_within(accuracy, page.toep_nufft(image, points, shape, weights, maps, norm), theirs)
 
     batch = torch.stack([points, points.flip(1) / 2])
+    ours = page.kb_nufft(image, batch, shape, maps)
+    assert_within(accuracy, ours, forward(image, batch, smaps=maps))
     assert_within(accuracy, page.type2(batch, image), forward(image, batch))
     assert_within(accuracy, page.type1(batch, data, shape), adjoint(data, batch))
 
