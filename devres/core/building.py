@@ -3,10 +3,10 @@
 import operator
 import time
 
+from devres._torch import named_range
 from devres.core import devices, disposal, eviction, keys, sharing
 from devres.core.cache import Entry, Shelf
 from devres.core.disposal import logger
-from devres.core.torch_private import named_range
 
 
 def fill(shelf: Shelf, entry: Entry) -> None:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from devres import _native
-from devres.core import devices, disposal, torch_private
+from devres import _native, _torch
+from devres.core import devices, disposal
 from devres.core.keys import Frozen, Key
 from devres.core.sources import Source
 from devres.core.thrashing import EvictionHistory
@@ -66,7 +66,7 @@ class Shelf(_native.Shelf):
         self.build_seconds = 0.0
         if device.type != "cpu":
             self.index, self.is_cuda = device.index, device.type == "cuda"
-            self.stream_getter = torch_private.stream_getter(device)
+            self.stream_getter = _torch.stream_getter(device)
         # The callback binds the table, since globals may be gone at shutdown.
         serial, table = next(_serials), _shelves
         table[serial] = weakref.ref(self, lambda _: table.pop(serial, None))
@@ -104,7 +104,7 @@ class Cache(_native.Cache):
             if isinstance(route, torch.device) and device in (None, route)
         ]
 
-    @torch_private.never_compiled
+    @_torch.never_compiled
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At shutdown the plans' libraries, and this module's globals, may be gone.
         if self.routes and not is_finalizing():

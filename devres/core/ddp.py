@@ -4,8 +4,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from devres import _native
-from devres.core import disposal, lookup, torch_private
+from devres import _native, _torch
+from devres.core import disposal, lookup
 from devres.core.resource import DeviceResource
 
 
@@ -28,8 +28,8 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
         parent.register_forward_hook(expect_buffer_sync)
 
 
-@torch_private.never_compiled
+@_torch.never_compiled
 def expect_buffer_sync(wrapper: DistributedDataParallel, *_: object) -> None:
     """The sync changes buffers but not their versions. Pickled wrappers name this function."""
-    if torch_private.syncs_buffers(wrapper):
+    if _torch.syncs_buffers(wrapper):
         _native.distrust_stamps()

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 
-from devres.core import torch_private
+from devres import _torch
 
 Where: TypeAlias = torch.Tensor | torch.device | str
 
@@ -107,7 +107,7 @@ def made_current(device: torch.device) -> AbstractContextManager[object]:
 def plain_execution(device: torch.device) -> Iterator[None]:
     """How all work on plans runs: the device current, and none of the caller's modes on."""
     with (
-        torch_private.outside_transforms(),
+        _torch.outside_transforms(),
         torch.inference_mode(False),
         torch.no_grad(),
         made_current(device),
@@ -162,7 +162,7 @@ def is_capturing(device: torch.device) -> bool:
         return False
     for index in {device.index, torch.cuda.current_device()}:
         # The default stream cannot be captured, and asking would create a context there.
-        if torch_private.stream_getter(device)(index):
+        if _torch.stream_getter(device)(index):
             with torch.cuda.device(index):
                 if torch.cuda.is_current_stream_capturing():
                     return True

@@ -7,17 +7,18 @@ from typing import TypeVar
 
 import torch
 
-from devres.core import devices, disposal, keys, torch_private
+from devres import _torch
+from devres._torch import named_range
+from devres.core import devices, disposal, keys
 from devres.core.cache import Entry, Shelf, Stage, all_shelves
 from devres.core.disposal import logger
-from devres.core.torch_private import named_range
 
 Result = TypeVar("Result")
 
 budgets: dict[torch.device, int] = {}
 
 
-@torch_private.never_compiled
+@_torch.never_compiled
 def settle(shelf: Shelf, entry: Entry) -> None:
     """Called by the extension when a retired or watched entry's last lease ends."""
     if entry.stage == Stage.RETIRED:

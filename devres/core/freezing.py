@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from devres import _native
+from devres import _torch as private
 from devres._native import Lookup, Snapshot
 from devres.core import bindings, devices, keys, sources
-from devres.core import torch_private as private
 from devres.core.keys import CACHE, Ancestor, Field, Items, Key, Node, Parts, State, Value
 
 # Entries of a module's __dict__ that no plan depends on: some always there, some not.

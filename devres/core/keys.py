@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from devres import _native
+from devres import _torch as private
 from devres._native import Snapshot
 from devres.core import bindings
-from devres.core import torch_private as private
 
 CACHE = "_devres_cache"
 STAND_INS = "_devres_stand_ins"

@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 import torch
 
+from devres import _torch
 from devres._native import Lease
-from devres.core import building, devices, disposal, graphs, keys, sharing, torch_private
+from devres.core import building, devices, disposal, graphs, keys, sharing
 from devres.core.cache import Entry, Shelf, Stage
 
 
-@torch_private.never_compiled
+@_torch.never_compiled
 def lend(lease: Lease) -> object:
     """Return a plan that `lease` holds. On any error the extension gives back what was taken."""
     shelf = lease._shelf

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from devres import _native
+from devres import _torch as private
 from devres.core import (
     building,
     cuda_compare,
@@ -19,7 +20,6 @@ from devres.core import (
     keys,
     sources,
 )
-from devres.core import torch_private as private
 from devres.core.cache import Cache, Entry, Shelf
 from devres.core.lending import lend, warn_of_dropped_lease
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from devres._native import Lookup
+from devres._torch import ObservedModule
 from devres.core import devices, disposal, eviction, freezing, keys, lookup, moving
 from devres.core.cache import Cache
-from devres.core.torch_private import ObservedModule
 
 Plan = TypeVar("Plan")
 Method = TypeVar("Method", bound=Callable[..., Any])

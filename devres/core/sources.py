@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from devres.core import devices, torch_private
+from devres import _torch
+from devres.core import devices
 
 Source: TypeAlias = Tensor | np.ndarray
 
@@ -27,13 +28,13 @@ def why_unusable(source: Source) -> str | None:
         return None
     if torch.nn.parameter.is_lazy(source):
         return "is not initialised yet. Run its lazy module once first"
-    tensor = torch_private.unwrap_gradient_tracking(source)
-    if torch_private.is_transformed(tensor):
+    tensor = _torch.unwrap_gradient_tracking(source)
+    if _torch.is_transformed(tensor):
         return (
             "is batched by torch.vmap or wrapped by a like transform, and a plan has one value "
             "for it. Loop over the batch instead"
         )
-    if torch_private.redefines_operations(tensor):
+    if _torch.redefines_operations(tensor):
         return (
             f"is a {type(tensor).__name__}, which does not hold its values itself. Pass a plain "
             "tensor; under FSDP, use the resource inside forward"
@@ -66,10 +67,10 @@ def alias(copy: Source) -> Source:
 
 def was_written(copy: Source) -> bool:
     """Whether a torch operation has edited a result of `copy_to`."""
-    return isinstance(copy, Tensor) and torch_private.version_of(copy) != 0
+    return isinstance(copy, Tensor) and _torch.version_of(copy) != 0
 
 
-@torch_private.never_compiled
+@_torch.never_compiled
 def same_contents(copy: Source, source: object, layout_only: bool = False) -> bool:
     """Whether `source` has the dtype, shape and bits of `copy`."""
     kind: Any = np.ndarray if isinstance(copy, np.ndarray) else Tensor
@@ -81,7 +82,7 @@ def same_contents(copy: Source, source: object, layout_only: bool = False) -> bo
         return layout_only or copy.tobytes() == source.tobytes()
     if layout_only or source.layout != copy.layout:
         return source.layout == copy.layout
-    with torch_private.outside_transforms():
+    with _torch.outside_transforms():
         return all(
             torch.equal(_bits(ours), _bits(theirs.to(ours.device)))
             for ours, theirs in zip(_parts(copy), _parts(_logical(source)), strict=True)
@@ -99,7 +100,7 @@ def checksum(copy: Source) -> int:
 
 
 def _logical(tensor: Tensor) -> Tensor:
-    tensor = torch_private.unwrap_gradient_tracking(tensor).detach()
+    tensor = _torch.unwrap_gradient_tracking(tensor).detach()
     if type(tensor) is not Tensor:
         tensor = tensor.as_subclass(Tensor)
     return tensor.coalesce() if tensor.is_sparse else tensor.resolve_conj().resolve_neg()

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from devres import _torch as private
 from devres._native import Lease
 from devres.core import bindings, freezing, keys
-from devres.core import torch_private as private
 
 Module = TypeVar("Module", bound=nn.Module)
 
