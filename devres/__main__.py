@@ -17,7 +17,6 @@ from devres.core import cuda_compare, devices
 from devres.cuda import libraries
 from devres.nufft import backends
 
-
 _PYFFTW = Library(
     "pyfftw",
     "faster Nufft.normal on the CPU",
