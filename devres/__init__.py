@@ -12,6 +12,7 @@ from devres.core import process as _process
 from devres.core.factory import resource
 from devres.core.registry import registry
 from devres.core.resource import DeviceResource
+from devres.operator import LinearOperator
 
 if TYPE_CHECKING:
     from devres import cuda, nufft, testing
@@ -25,6 +26,7 @@ __all__ = [
     "DataParallel",
     "DeviceResource",
     "Lease",
+    "LinearOperator",
     "Pool",
     "check",
     "cuda",

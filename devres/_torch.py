@@ -6,12 +6,13 @@ others are read where they are used, and can fail only the feature that needs th
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -175,3 +176,130 @@ named_range: Callable[[str], AbstractContextManager[object]] = find(
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+# Operators
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+_HOOK_TABLES = [name for name in MODULE_BOOKKEEPING if name.endswith("_hooks")]
+
+is_old_vmapped: Callable[[Tensor], bool] = find(
+    "_C._functorch.is_legacy_batchedtensor", lambda tensor: False
+)
+is_functionalized: Callable[[Tensor], bool] = find(
+    "_C._functorch.is_functionaltensor", lambda tensor: False
+)
+is_autocast_on: Callable[[], bool] = find("_C._is_any_autocast_enabled", lambda: True)
+autocast_off: Callable[[], AbstractContextManager[object]] = _without_autocast
+_has_storage: Callable[[Tensor], bool] = find("_C._has_storage", lambda t: not is_transformed(t))
+_is_zero: Callable[[Tensor], bool] = find("Tensor._is_zerotensor", lambda tensor: False)
+_keeps_graph: Callable[[], bool] = find(
+    "_C._autograd._get_current_graph_task_keep_graph", lambda: True
+)
+
+
+class ReplicatedModule(nn.Module):
+    """A module whose replicas hear that they have been made."""
+
+    def _after_copy(self) -> None:
+        raise NotImplementedError
+
+    def _replicate_for_data_parallel(self) -> Self:
+        replica: Self = super()._replicate_for_data_parallel()
+        replica._after_copy()
+        return replica
+
+
+def registered_names(module: nn.Module) -> list[str]:
+    """Of a module's own parameters and buffers, those that are None included."""
+    return [*module._parameters, *module._buffers]
+
+
+def drop_hooks(module: nn.Module) -> None:
+    """For a shallow copy, whose original keeps them."""
+    vars(module).update({name: {} for name in _HOOK_TABLES})
+    vars(module).pop(COMPILED_CALL, None)
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for subclasses, the wrappers of either vmap, and autograd's symbolic zeros."""
+    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not _is_zero(tensor)
+
+
+def are_ordinary(x: Tensor, others: Iterable[Tensor]) -> bool:
+    """Whether nothing in torch needs to hear of an eager call on these tensors."""
+    records = torch.is_grad_enabled()
+    for tensor in x, *others:
+        if type(tensor) not in _PLAIN_TYPES or (records and tensor.requires_grad):
+            return False
+        if not _has_storage(tensor) or _is_zero(tensor):
+            return False
+    return not is_watched()
+
+
+def is_watched() -> bool:
+    """Whether forward mode, a transform, a tracer or a dispatch mode is at work in eager code."""
+    return bool(
+        is_in_forward_mode()
+        or are_transforms_active()
+        or count_dispatch_modes()
+        or is_jit_tracing()
+    )
+
+
+def is_in_forward_mode() -> bool:
+    """For eager code only: a compiled graph enters forward mode without telling Python."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def forward_mode_enabled() -> AbstractContextManager[object]:
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def is_last_backward() -> bool:
+    """Whether a backward pass is running that frees the graph."""
+    return not _keeps_graph()
+
+
+def unpack_hook() -> object | None:
+    """The second of the `saved_tensors_hooks` in force."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[1]
+
+
+def through_old_vmap(function: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
+    """Call `function` under torch.vmap, in place of the innermost level of the older vmap.
+
+    The older one is behind `is_grads_batched` and `vectorize`. It hides which tensors require
+    grad, and drops the history of an autograd function.
+    """
+
+    def has(tensor: Tensor, level: int) -> bool:  # without that level, the new axis is empty
+        return is_old_vmapped(tensor) and len(torch._remove_batch_dim(tensor, level, 0, 0)) > 0
+
+    level = max(level for level in range(1, 64) if any(has(each, level) for each in inputs))
+    in_dims = tuple(0 if has(each, level) else None for each in inputs)
+    unwrapped = [torch._remove_batch_dim(x, level, 0, 0) if has(x, level) else x for x in inputs]
+    return [torch._add_batch_dim(y, 0, level) for y in torch.vmap(function, in_dims)(*unwrapped)]
+
+
+def below_autograd() -> AbstractContextManager[object]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+@contextmanager
+def outside_kernel() -> Iterator[None]:
+    """A kernel runs with parts of the dispatcher off, which autograd and torch.func need."""
+    keys, key = torch._C.DispatchKeySet, torch._C.DispatchKey
+    usual = keys(key.BackendSelect) | keys(key.ADInplaceOrView)
+    with (
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(usual, usual - usual),
+        autocast_off(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(reason)

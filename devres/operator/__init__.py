@@ -1,0 +1,25 @@
+"""Plans under autograd, `vmap` and `torch.compile`.
+
+Users derive from `LinearOperator`. It, `Nufft` and `cuda.FFT` each describe their calls as a
+`LinearMap`, and `apply` does the rest.
+"""
+
+from devres._torch import are_ordinary
+from devres.operator.calls import needs_derivative
+from devres.operator.dispatch import apply
+from devres.operator.handles import PlanOwner
+from devres.operator.linear_map import Frozen, FrozenCall, LinearMap, Tensors, pull_back
+from devres.operator.module import LinearOperator
+
+__all__ = [
+    "Frozen",
+    "FrozenCall",
+    "LinearMap",
+    "LinearOperator",
+    "PlanOwner",
+    "Tensors",
+    "apply",
+    "are_ordinary",
+    "needs_derivative",
+    "pull_back",
+]

@@ -1,0 +1,278 @@
+"""One call of a linear map, and its rules for reverse mode, forward mode and vmap.
+
+Each rule is written in further calls of the same map on the same plan, so every order follows.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from devres import _torch
+from devres.operator import graphs, handles
+from devres.operator.linear_map import Frozen, FrozenCall, LinearMap, pull_back
+
+Rule = Literal["gradients", "tangent", "adjoint tangent"]
+
+
+class Call:
+    """The first computation freezes a call. From then on the tensors that are passed only tie
+    results to their history, and the values come from the snapshots, so no edit can reach them.
+
+    While a graph is traced there is nothing to freeze yet, and a token stands for what will be.
+    """
+
+    frozen: Frozen | None = None
+    token: Tensor | None = None
+    for_backward = False
+
+    def __init__(
+        self, linear_map: LinearMap, owner: nn.Module | Tensor | None, names: tuple[str, ...]
+    ) -> None:
+        self.linear_map, self.names = linear_map, names
+        self.owner = owner  # in a graph, its handle
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.frozen is not None or self.token is not None
+
+    def apply(self, tensors: Sequence[Tensor], x: Tensor, adjoint: bool) -> Tensor:
+        if _torch.is_old_vmapped(x):
+            return _torch.through_old_vmap(lambda x: [self.apply(tensors, x, adjoint)], x)[0]
+        if _drops_autograd_functions(x):
+            # The operator's autograd kernel leads back here when the graph runs.
+            return self._record(x, tensors, tensors, adjoint)[0]
+        return self.with_autograd(tensors, x, adjoint)
+
+    def with_autograd(self, tensors: Sequence[Tensor], x: Tensor, adjoint: bool) -> Tensor:
+        result: Tensor
+        if _torch.are_transforms_active():
+            result = _ApplyUnderTransforms.apply(self, adjoint, x, *tensors)
+        elif needs_derivative(x) or any(map(needs_derivative, tensors)):
+            result = _Apply.apply(self, adjoint, x, *tensors)
+        else:
+            result = self.compute(x, tensors, adjoint)
+        return result
+
+    @property
+    def names_read(self) -> Sequence[str]:
+        """The tensors whose values a computation takes from those that are passed."""
+        if not self.is_frozen:
+            return self.names
+        return [name for name in self.linear_map.unfrozen if name in self.names]
+
+    def compute(self, x: Tensor, tensors: Sequence[Tensor], adjoint: bool) -> Tensor:
+        """Below autograd: on the plan if nothing needs to see the call, else by the operator."""
+        read = [tensors[self.names.index(name)] for name in self.names_read]
+        if self.token is None and can_run(x, read):
+            return self.run(x, read, adjoint)
+        with _torch.below_autograd():
+            result, token = self._record(x, tensors, read, adjoint)
+        if self.for_backward and not self.is_frozen:
+            self.token = token
+        return result
+
+    def run(self, x: Tensor, read: Sequence[Tensor], adjoint: bool) -> Tensor:
+        named = dict(zip(self.names_read, read, strict=True))
+        if self.frozen is None:
+            owner = self._find_owner()
+            self.frozen = self.linear_map.freeze(owner, x, named, adjoint, self.for_backward)
+        return self.frozen.compute(x, adjoint, **{name: named[name] for name in self.names_read})
+
+    def derive(
+        self, rule: Rule, varied: tuple[str, ...], data: Sequence[Tensor], tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """From x and y, the gradients of those varied; or from x and their tangents, A x's."""
+        if any(map(_torch.is_old_vmapped, data)):
+            return _torch.through_old_vmap(lambda *d: self.derive(rule, varied, d, tensors), *data)
+        named = dict(zip(self.names, tensors, strict=True))
+        passed = tuple(n for n, t in named.items() if n in self.names_read or needs_derivative(t))
+        inputs = [*data, *map(named.__getitem__, passed)]
+        inputs = [each if needs_derivative(each) else each.detach() for each in inputs]
+        if self.frozen is not None or (self.token is None and not _torch.count_dispatch_modes()):
+            return self.run_rule(rule, varied, passed, *inputs)
+        if rule == "gradients":
+            results = [graphs.Layout.of(named[name]) for name in varied]
+        else:
+            shape = self.linear_map.result_shape(data[0], named, rule == "adjoint tangent")
+            results = [graphs.Layout.of(data[0])._replace(shape=tuple(shape))]
+        return graphs.Derivative(self._subject(), [(rule, varied, passed)], results)(*inputs)
+
+    def run_rule(
+        self, rule: Rule, varied: tuple[str, ...], passed: tuple[str, ...], *inputs: Tensor
+    ) -> list[Tensor]:
+        """The inputs are the data, followed by the tensors that `passed` names."""
+        count = len(inputs) - len(passed)
+        (x, *others), tensors = inputs[:count], dict(zip(passed, inputs[count:], strict=True))
+        if self.frozen is not None:
+            for name, snapshot in self.frozen.tensors().items():
+                live, tensors[name] = tensors.get(name), snapshot.detach()
+                if live is not None:  # the difference is zero, and lends the snapshot a history
+                    tensors[name] = tensors[name] + (live - live.detach()).to(snapshot.device)
+        apply = functools.partial(self.apply, [tensors[name] for name in self.names])
+        call = FrozenCall(self._find_owner(), self.frozen, tensors, apply)
+
+        if rule == "gradients":
+            gradients = self.linear_map.gradients(call, x, others[0], varied)
+            return [gradients[name] for name in varied]
+        tangents = dict(zip(varied, others, strict=True))
+        if rule == "tangent":
+            return [self.linear_map.derivative(call, x, tangents)]
+        # The derivative of Aᴴ is the adjoint of that of A.
+        zero = x.new_zeros(self.linear_map.result_shape(x, tensors, True))
+        return pull_back(lambda v: [self.linear_map.derivative(call, v, tangents)], [zero], [x])
+
+    def _find_owner(self) -> nn.Module:
+        if not isinstance(self.owner, nn.Module):
+            found = handles.find(self.owner)
+            self.owner = self.linear_map.default_owner() if found is None else found
+        return self.owner
+
+    def _subject(self) -> tuple[Tensor | None, str, tuple[int, ...]]:
+        """The operators' handle, description and shape. A frozen call needs only the first."""
+        if self.is_frozen:
+            return handles.handle_for(self) if self.token is None else self.token, "", ()
+        handle = handles.handle_for(self.owner) if isinstance(self.owner, nn.Module) else self.owner
+        return handle, graphs.describe(self.linear_map, self.names), self.linear_map.shape
+
+    def _record(
+        self, x: Tensor, tensors: Sequence[Tensor], read: Sequence[Tensor], adjoint: bool
+    ) -> tuple[Tensor, Tensor]:
+        named = dict(zip(self.names, tensors, strict=True))
+        # Only fake tensors need the shape, and torch.jit.trace would see its sizes as tensors.
+        shape = () if _torch.is_jit_tracing() else self.linear_map.result_shape(x, named, adjoint)
+        freezes = self.for_backward and not self.is_frozen
+        outputs: tuple[Tensor, Tensor] = torch.ops.devres.apply(
+            x, read, *self._subject(), shape, adjoint, freezes
+        )
+        return outputs
+
+
+def needs_derivative(tensor: Tensor) -> bool:
+    """Also true where one cannot tell, as under vmap, whose wrapper hides the tensor within."""
+    if (tensor.requires_grad and torch.is_grad_enabled()) or _torch.is_transformed(tensor):
+        return True
+    if _torch.is_old_vmapped(tensor):
+        return True
+    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+def can_run(x: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """Whether the tensors have values, and no tracer or dispatch mode needs to see the call."""
+    return (
+        _torch.has_own_memory(x)
+        and not _torch.count_dispatch_modes()
+        and all(map(_torch.has_own_memory, tensors))
+    )
+
+
+def _drops_autograd_functions(x: Tensor) -> bool:
+    """True under torch.jit.trace, torch.export and functionalize, whose results may be trained."""
+    if _torch.are_transforms_active():
+        return _torch.is_functionalized(x)
+    return _torch.is_jit_tracing() or torch.compiler.is_exporting()
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        result = _ApplyUnderTransforms.forward(*inputs)
+        _ApplyUnderTransforms.setup_context(ctx, inputs, result)
+        return result
+
+    @staticmethod
+    @_torch.never_compiled
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (grad,), (x, *saved) = grads, ctx.saved_tensors
+        call, tensors = ctx.call, [saved.pop(0) if t is None else t for t in ctx.tensors]
+        if torch.is_grad_enabled():
+            _check_histories(call.names, ctx.tensors, ctx.histories)
+        if _torch.is_last_backward():
+            del ctx.call, ctx.tensors  # so that a loss which is kept holds no plan
+        if grad is None:
+            return (None,) * (3 + len(tensors))
+        by_data = call.apply(tensors, grad, not ctx.adjoint) if ctx.needs_input_grad[2] else None
+        if x is None:
+            return None, None, by_data, *[None] * len(tensors)
+
+        wanted = zip(call.names, ctx.needs_input_grad[3:], strict=True)
+        varied = tuple(name for name, needed in wanted if needed)
+        # Re⟨g, Aᴴ x⟩ equals Re⟨x, A g⟩, so one rule serves both directions.
+        data = [grad, x] if ctx.adjoint else [x, grad]
+        found = dict(zip(varied, call.derive("gradients", varied, data, tensors), strict=True))
+        by_tensors = [
+            found[name].to(tensor.device) if name in found else None
+            for name, tensor in zip(call.names, tensors, strict=True)
+        ]
+        return None, None, by_data, *by_tensors
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        call, (by_data, *by_tensors) = ctx.call, tangents[2:]
+        given = {n: t for n, t in zip(call.names, by_tensors, strict=True) if t is not None}
+        # torch turns forward mode off here, which would make an enclosing jvp see zero.
+        with _torch.forward_mode_enabled():
+            x, *tensors = map(graphs.primal, ctx.saved_tensors)
+            terms = [] if by_data is None else [call.apply(tensors, by_data, ctx.adjoint)]
+            if given:
+                rule = "adjoint tangent" if ctx.adjoint else "tangent"
+                terms += call.derive(rule, tuple(given), [x, *given.values()], tensors)
+            return sum(terms[1:], terms[0])
+
+
+class _ApplyUnderTransforms(_Apply):
+    """torch.func needs `forward` in two halves, a form that doubles the cost of a small call."""
+
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        call, adjoint, x, *tensors = inputs
+        call.for_backward = True
+        result: Tensor = call.compute(x, tensors, adjoint)
+        return result
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.call, ctx.adjoint, x, *tensors = inputs
+        saved = [x if any(ctx.needs_input_grad[3:]) else None]
+        ctx.tensors, ctx.histories = tensors.copy(), [tensor.grad_fn for tensor in tensors]
+        # Saving the others would make backward raise after an edit that cannot affect it.
+        for index in sorted(map(ctx.call.names.index, ctx.call.names_read)):
+            saved.append(tensors[index])
+            ctx.tensors[index] = None
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(x, *tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
+        (call, adjoint, x, *tensors), axes = inputs, in_dims[2:]
+        if all(axis is None for axis in axes[1:]):
+            axis = call.linear_map.vmap_axis(dict(zip(call.names, tensors, strict=True)))
+            call.for_backward = True
+            return call.apply(tensors, x.movedim(axes[0], axis), adjoint), axis
+
+        results = []
+        for index in range(info.batch_size):  # each item has its own plan, and so its own call
+            item, *own = (
+                _item(t, axis, index) for t, axis in zip((x, *tensors), axes, strict=True)
+            )
+            results.append(Call(call.linear_map, call.owner, call.names).apply(own, item, adjoint))
+        return torch.stack(results), 0
+
+
+def _item(tensor: Tensor, axis: int | None, index: int) -> Tensor:
+    return tensor if axis is None else tensor.select(axis, index)
+
+
+def _check_histories(
+    names: Sequence[str], tensors: Sequence[Tensor | None], histories: Sequence[object]
+) -> None:
+    for name, tensor, history in zip(names, tensors, histories, strict=True):
+        if tensor is not None and tensor.grad_fn is not history:
+            raise RuntimeError(
+                f"An in-place operation changed the history of `{name}` after an operator used it, "
+                "so a derivative of its gradient would be wrong. Edit a clone instead."
+            )

@@ -1,0 +1,89 @@
+"""Tensors that stand for Python objects in a graph, which can hold nothing else.
+
+torch.compile would specialise on a number, and so recompile for each module, whereas a tensor is
+an input of the graph. The numbers are random, so that a saved graph finds nothing in another
+process, rather than the wrong thing.
+"""
+
+import functools
+import secrets
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from devres import _torch
+
+HANDLE = "_devres_handle"
+
+_objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_numbers: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+_held_for_hooks: WeakKeyDictionary[object, dict[int, object]] = WeakKeyDictionary()
+
+
+class PlanOwner(_torch.ReplicatedModule):
+    """A module that graphs can find. Each copy and replica has a handle of its own."""
+
+    _not_state = (HANDLE,)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._after_copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != HANDLE}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._after_copy()
+
+    def _after_copy(self) -> None:
+        vars(self)[HANDLE] = _own_handle(self)
+
+
+def _own_handle(owner: object) -> Tensor:
+    handle = handle_for(owner)
+    # The deepcopy of a parametrized module bypasses __getstate__, and so meets the handle.
+    vars(handle)["__deepcopy__"] = functools.partial(_handle_of_copy, id(owner))
+    return handle
+
+
+def _handle_of_copy(original: int, copies: dict[int, object]) -> Tensor:
+    return _own_handle(copies[original]) if original in copies else no_handle()
+
+
+def handle_for(target: object) -> Tensor:
+    """A new tensor, so that a tracer sees a constant of its own kind. It keeps nothing alive."""
+    number = _numbers.setdefault(target, secrets.randbits(63))
+    _objects[number] = target
+    with torch.inference_mode(False):
+        return torch.tensor(number, device="cpu")
+
+
+def no_handle() -> Tensor:
+    return torch.full((), -1, dtype=torch.int64, device="cpu")
+
+
+def token_for(target: object) -> Tensor:
+    """A handle that keeps its target alive for as long as a graph keeps it for backward."""
+    token = handle_for(target)
+    vars(token.untyped_storage())["target"] = target
+    # A hook may save a copy of the token instead. The graph then holds the hook.
+    if hook := _torch.unpack_hook():
+        _held_for_hooks.setdefault(hook, {})[int(token)] = target
+    return token
+
+
+def find(handle: Tensor | None) -> Any:
+    """What the handle stands for, or None if that is gone."""
+    if handle is None:
+        return None
+    number = int(handle)
+    target = _objects.get(number)
+    if _held_for_hooks and _torch.is_last_backward():
+        # A hook may outlive the graph, so the unpacked token takes over from it.
+        for held in list(_held_for_hooks.values()):
+            if held.pop(number, None) is not None:
+                vars(handle.untyped_storage())["target"] = target
+    return target

@@ -1,0 +1,229 @@
+"""Runs a `LinearOperator`'s `matvec`, `rmatvec` and `derivative`, and checks what they return."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from devres import _torch
+from devres.core import devices, frozen_inputs, standing_in, state_tensors, view_of
+from devres.operator import exporting
+from devres.operator.linear_map import Frozen, FrozenCall, LinearMap, Tensors, pull_back
+
+# For the `self` of each running `derivative`, by its id: the device, and the call to repeat.
+_under_derivative: dict[int, tuple[torch.device, Callable[[Tensor, bool], Tensor]]] = {}
+
+
+@dataclass(frozen=True)
+class UserMap(LinearMap):
+    output_shape: tuple[int, ...]
+    name: str
+    checks_tensors: bool  # whether a tensor that was not passed may wrongly need a gradient
+    saved: exporting.Record | None
+
+    def result_shape(self, x: Tensor, tensors: Tensors, adjoint: bool) -> Sequence[int]:
+        before, after = (self.shape, self.output_shape)[:: -1 if adjoint else 1]
+        return (*x.shape[: x.ndim - len(before)], *after)
+
+    def default_owner(self) -> nn.Module:
+        if self.saved is not None:
+            return exporting.restore(self.saved)
+        raise RuntimeError(
+            f"This graph calls a {self.name} that is gone, or in another process. Keep the "
+            "operator alive, or save the module itself with torch.save. A graph from torch.export "
+            "needs no live operator if that has an importable class, no children, and only "
+            "tensors, numbers, strings and containers of the last two for attributes."
+        )
+
+    def freeze(
+        self, owner: Any, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
+    ) -> Frozen:
+        if tensors or self.checks_tensors:
+            own = state_tensors(owner)
+            if self.checks_tensors:
+                self._check_are_passed(own, tensors)
+            if others := {
+                name: each for name, each in tensors.items() if each is not own.get(name)
+            }:
+                owner = standing_in(owner, others)
+        on_host = owner.arrays == "numpy" and not x.is_meta
+        return _FrozenOperator(owner.use("cpu" if on_host else x))
+
+    def derivative(self, call: FrozenCall, x: Tensor, tangents: Tensors) -> Tensor:
+        source = call.frozen.view if isinstance(call.frozen, _FrozenOperator) else call.owner
+        op = standing_in(source, {name: each.to(x.device) for name, each in call.tensors.items()})
+        _torch.drop_hooks(op)  # such as FSDP's, which must not fire again during backward
+        given = {name: each.to(x.device) for name, each in self._arguments(op, call, tangents)}
+        _under_derivative[id(op)] = x.device, call.apply
+        try:
+            result = op.derivative(x, **given)
+        finally:
+            del _under_derivative[id(op)]
+        shape = tuple(self.result_shape(x, call.tensors, False))
+        if not isinstance(result, Tensor):
+            raise TypeError(
+                f"{self.name}.derivative() returned {type(result).__name__}. Return (dA)·x as a "
+                "tensor, computed in torch code."
+            )
+        _check_result(f"{self.name}.derivative()", result, result.is_complex(), shape, x)
+        return result.to(x.device, x.dtype)
+
+    def gradients(self, call: FrozenCall, x: Tensor, y: Tensor, names: Sequence[str]) -> Tensors:
+        reached: set[str] = set()
+
+        def derivative(*tangents: Tensor) -> list[Tensor]:
+            for name, tangent in zip(names, tangents, strict=True):
+                tangent.register_hook(lambda _, name=name: reached.add(name))
+            return [self.derivative(call, x, dict(zip(names, tangents, strict=True)))]
+
+        found = pull_back(derivative, [torch.zeros_like(call.tensors[n]) for n in names], [y])
+        if missed := [name for name in names if name not in reached]:
+            raise RuntimeError(
+                f"{self.name}.derivative() returned a result that autograd cannot trace back to "
+                f"`{missed[0]}`, whose gradient would be zero. Compute it from that argument in "
+                "torch code, without .detach(), .numpy() or no_grad."
+            )
+        return dict(zip(names, found, strict=True))
+
+    def _arguments(self, op: Any, call: FrozenCall, tangents: Tensors) -> list[tuple[str, Tensor]]:
+        required, takes = _signature(type(op).derivative)
+        for name in tangents:
+            if takes is not None and name not in takes:
+                parameter = name if name.isidentifier() else "**tangents"
+                raise RuntimeError(
+                    f"{self.name}: `{name}` needs a derivative, and the plan depends on it, but "
+                    f"derivative() does not take it. Define `def derivative(self, x, {parameter})`,"
+                    " returning (dA)·x. Or, if it is fixed, detach it or set requires_grad=False; "
+                    "if the plan does not read it, leave it out of depends_on."
+                )
+        fixed = [name for name in required if name not in tangents and name in call.tensors]
+        return [*tangents.items(), *((n, torch.zeros_like(call.tensors[n])) for n in fixed)]
+
+    def _check_are_passed(self, own: Tensors, passed: Tensors) -> None:
+        for name, tensor in own.items():
+            if tensor.requires_grad and name not in passed:
+                raise RuntimeError(
+                    f"{self.name}: `{name}` needs a gradient, but torch.compile sees only an "
+                    "operator's parameters, buffers and keywords. Make it one of those."
+                )
+
+
+def describe(
+    op: Any, checks_tensors: bool = False, saved: exporting.Record | None = None
+) -> UserMap:
+    return UserMap(op.input_shape, op.output_shape, type(op).__name__, checks_tensors, saved)
+
+
+def call_under_derivative(op: object, x: Tensor) -> Callable[[Tensor, bool], Tensor] | None:
+    """Within `derivative`, `self(x)` repeats the call being differentiated, and needs no lookup."""
+    device, apply = _under_derivative.get(id(op), (None, None))
+    return apply if device is not None and device == x.device else None
+
+
+@functools.lru_cache(maxsize=256)
+def _signature(derivative: Callable[..., Tensor]) -> tuple[list[str], set[str] | None]:
+    """The tangents that it requires, and all that it takes, or None for any."""
+    parameters = list(inspect.signature(derivative).parameters.values())[2:]
+    required = [each.name for each in parameters if each.default is each.empty]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return required, None if takes_any else {each.name for each in parameters}
+
+
+class _FrozenOperator(Frozen):
+    def __init__(self, lease: AbstractContextManager[object]) -> None:
+        self.lease = lease
+
+    @functools.cached_property
+    def view(self) -> Any:
+        return frozen_inputs(self.lease)[0]
+
+    def tensors(self) -> Tensors:
+        return state_tensors(self.view)
+
+    def compute(self, x: Tensor, adjoint: bool, /, **unfrozen: Tensor) -> Tensor:
+        if not x.numel():
+            before, after = _shapes(self.view, adjoint)
+            return x.new_zeros((*x.shape[: x.ndim - len(before)], *after))
+        with self.lease as plan:
+            op = view_of(self.lease)
+            if x.is_cpu and not _torch.is_autocast_on():
+                return _run(op, plan, x, adjoint)
+            with devices.made_current(x.device), _torch.autocast_off():
+                return _run(op, plan, x, adjoint)
+
+
+def _shapes(op: Any, adjoint: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (op.output_shape, op.input_shape) if adjoint else (op.input_shape, op.output_shape)
+
+
+def _run(op: Any, plan: object, x: Tensor, adjoint: bool) -> Tensor:
+    """Copy the data in and the results out, since the library may overwrite or reuse either."""
+    method = op.rmatvec if adjoint else op.matvec
+    before, after = _shapes(op, adjoint)
+    batch, on_host = x.shape[: x.ndim - len(before)], op.arrays == "numpy"
+    device = devices.HOST if on_host else x.device
+    dtype = torch.float32 if on_host and x.dtype == torch.bfloat16 else x.dtype  # not in NumPy
+
+    source = x.detach() if x.requires_grad else x
+    data: Any = source.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    if on_host:
+        data = data.numpy()
+    out: Any = np.empty(batch + after, data.dtype) if on_host else data.new_empty(batch + after)
+
+    pairs = [(data, out)]
+    if op.batched or batch:
+        count = math.prod(batch)
+        items, results = data.reshape((count, *before)), out.reshape((count, *after))
+        pairs = [(items[i, ...], results[i, ...]) for i in range(count * (not op.batched))]
+        pairs = pairs or [(items, results)]
+    for item, target in pairs:
+        result = method(plan, item)
+        if type(result) is not type(target) or (result.dtype, result.shape) != (
+            target.dtype,
+            target.shape,
+        ):
+            name = f"{type(op).__name__}.{'rmatvec' if adjoint else 'matvec'}()"
+            result = _converted(name, result, tuple(target.shape), x, on_host)
+        target[...] = result if on_host else result.detach()
+    if not on_host:
+        return out  # type: ignore[no-any-return]
+    out = torch.from_numpy(out)
+    return out if x.is_cpu and dtype == x.dtype else out.to(x.device, x.dtype)  # type: ignore[no-any-return]
+
+
+def _converted(name: str, result: Any, shape: tuple[int, ...], x: Tensor, on_host: bool) -> Any:
+    if result is None:
+        raise TypeError(f"{name} returned None. Return the result, even if it is in a buffer.")
+    is_array = isinstance(result, Tensor | np.ndarray | np.generic | float | complex)
+    if not (is_array or hasattr(result, "__dlpack__")):
+        raise TypeError(f"{name} returned {type(result).__name__}. Return one array or tensor.")
+    if not is_array:
+        result = torch.from_dlpack(result)
+    if isinstance(result, Tensor):
+        _check_result(name, result, result.is_complex(), shape, x)
+        return result.numpy(force=True) if on_host else result
+    result = np.asarray(result)
+    _check_result(name, result, np.iscomplexobj(result), shape, x)
+    return result if on_host else torch.from_numpy(result.copy()).to(x.dtype)
+
+
+def _check_result(
+    name: str, result: Tensor | np.ndarray, is_complex: bool, shape: tuple[int, ...], x: Tensor
+) -> None:
+    if tuple(result.shape) != shape:
+        raise ValueError(
+            f"{name} returned the shape {tuple(result.shape)}, where {shape} was expected. "
+            "Reshape the result, or correct the shapes given to super().__init__()."
+        )
+    if is_complex and not x.is_complex():
+        raise TypeError(
+            f"{name} returned complex values for {x.dtype} data, which would lose their imaginary "
+            "part. Pass a complex dtype to super().__init__(), or return the real part."
+        )

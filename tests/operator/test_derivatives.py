@@ -1,0 +1,241 @@
+"""Every mode and order, against dense matrices."""
+
+import pytest
+import torch
+from torch import func, nn
+from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from tests.operator.operators import (
+    BatchedSines,
+    Sines,
+    Solve,
+    both_ways,
+    data_for,
+    gradients,
+    in_reals,
+    make,
+    tensor,
+    total,
+)
+
+
+@pytest.fixture(params=[Sines, BatchedSines, Solve])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float64, torch.complex128], ids=["real", "complex"])
+def op(request, kind):
+    return make(kind, request.param)
+
+
+@pytest.fixture(params=[False, True], ids=["forward", "adjoint"])
+def case(request, op):
+    inputs = data_for(op, 2, adjoint=request.param), op.values * 0.9
+    return *both_ways(op, request.param), inputs
+
+
+def test_gradcheck_in_both_modes_and_to_second_order(case):
+    function, reference, inputs = case
+    assert_close(function(*inputs), reference(*inputs))
+    inputs = [each.requires_grad_() for each in inputs]
+    options = {"fast_mode": True, "check_batched_grad": True}
+    assert gradcheck(function, inputs, check_forward_ad=True, **options)
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, **options)
+
+
+@pytest.mark.parametrize("outer", [func.jacrev, func.jacfwd])
+@pytest.mark.parametrize("inner", [func.jacrev, func.jacfwd])
+def test_jacobians_and_hessians(case, outer, inner):
+    def hessian(function):
+        function, inputs = in_reals(function, case[2])
+        gradient = inner(lambda *each: function(*each).sin().sum(), (0, 1))
+        return inner(function, (0, 1))(*inputs), outer(gradient, (0, 1))(*inputs)
+
+    assert_close(hessian(case[0]), hessian(case[1]))
+
+
+def test_third_order():
+    op = make(Solve)
+
+    def third(function):
+        values = op.values.clone().requires_grad_()
+        result = function(data_for(op), values).square().sum()
+        for _ in range(3):
+            result = torch.autograd.grad(result, values, create_graph=True)[0].cos().sum()
+        return result
+
+    assert_close(*map(third, both_ways(op, False)))
+
+
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_the_vectorised_jacobian_of_torch_autograd(strategy):
+    op = make(Solve)
+    inputs = data_for(op, 2), op.values
+    options = {"vectorize": True, "strategy": strategy}
+    assert_close(*(functional.jacobian(f, inputs, **options) for f in both_ways(op, False)))
+
+
+@pytest.mark.parametrize("in_dims", [(1, None), (None, 0), (1, 0)])
+def test_vmap_over_data_and_tensors_inside_and_outside_grad(case, in_dims):
+    x, values = case[2]
+    inputs = [
+        each if axis is None else torch.stack([each, 0.5 * each, -each], axis)
+        for each, axis in zip((x, values), in_dims, strict=True)
+    ]
+
+    def results(function):
+        inside = torch.vmap(func.grad(lambda *a: function(*a).abs().sum(), (0, 1)), in_dims)
+        outside = func.grad(lambda *a: torch.vmap(function, in_dims)(*a).abs().sum(), (0, 1))
+        return torch.vmap(function, in_dims)(*inputs), inside(*inputs), outside(*inputs)
+
+    assert_close(results(case[0]), results(case[1]))
+
+
+def test_an_ensemble_through_functional_call():
+    ops = [make(Solve, seed=seed, learned=True) for seed in range(3)]
+    x = data_for(ops[0])
+
+    def loss(parameters, buffers):
+        return func.functional_call(ops[0], (parameters, buffers), x).square().sum()
+
+    found = torch.vmap(func.grad(loss))(*func.stack_module_state(ops))["values"]
+    expected = [torch.autograd.grad((op.dense() @ x).square().sum(), op.values)[0] for op in ops]
+    assert_close(found, torch.stack(expected))
+
+
+def test_forward_mode_needs_no_grad_mode():
+    op = make(Solve)
+    x, tangent = data_for(op), tensor(5, seed=3)
+    expected = func.jvp(lambda values: op.dense(values) @ x, (op.values,), (tangent,))[1]
+    with torch.no_grad(), forward_ad.dual_level():
+        op.values = forward_ad.make_dual(op.values, tangent)
+        assert_close(forward_ad.unpack_dual(op(x)).tangent, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    op = make(Solve, learned=True)
+    x = data_for(op, 2).requires_grad_()
+    checkpoint(lambda x: op(op(x).sin()), x, use_reentrant=reentrant).square().sum().backward()
+    expected = gradients((x @ op.dense().T).sin() @ op.dense().T, x, op.values)
+    assert_close((x.grad, op.values.grad), expected)
+    assert total(op, "builds") == 1
+
+
+def test_both_passes_may_run_under_hooks_on_saved_tensors():
+    op = make(Solve, learned=True)
+    x = data_for(op, 2)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        assert_close(gradients(op(x), op.values), gradients(x @ op.dense().T, op.values))
+
+
+EDITS = {
+    "in place": lambda op: op.values.detach().mul_(2),
+    "through data": lambda op: op.values.data.mul_(2),
+    "new tensor": lambda op: setattr(op, "values", nn.Parameter(op.values.detach() + 1)),
+    "setting": lambda op: setattr(op, "scale", 5.0),
+    "cleared": lambda op: (op.values.data.mul_(2), op.clear()),
+    "converted": lambda op: op.values.data.fill_(torch.nan),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_no_later_edit_changes_a_gradient(edit):
+    op = make(Sines, learned=True)
+    x, values = data_for(op, 2).requires_grad_(), op.values
+    result, expected = op(x), gradients(x @ op.dense().T, x, values)
+    EDITS[edit](op)
+    op(x)
+    assert_close(gradients(result, x, values), expected)
+
+
+def test_no_later_edit_changes_a_second_derivative():
+    op = make(Solve, learned=True)
+    x = data_for(op)
+
+    def second(result):
+        (first,) = torch.autograd.grad(result.square().sum(), op.values, create_graph=True)
+        return gradients(first, op.values)
+
+    result, expected = op(x), second(op.dense() @ x)
+    op.values.detach().mul_(2)
+    assert_close(second(result), expected)
+
+
+def test_an_edit_of_a_tensor_s_history_is_refused_where_it_would_matter():
+    op = make(Solve, learned=True)
+    x, values = data_for(op), op.values.exp().clone()
+    result, expected = op(x, values=values), gradients(op.dense(op.values.exp()) @ x, op.values)
+    values.mul_(2)
+    with pytest.raises(RuntimeError, match="history of `values`"):
+        torch.autograd.grad(result.sum(), op.values, create_graph=True)
+    assert_close(gradients(op(x, values=op.values.exp()), op.values), expected)
+
+
+@pytest.mark.parametrize("count", [6, 32])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_pending_backward_keeps_its_plan_and_then_lets_go(count, by_keyword):
+    op = make(Solve, learned=True)
+    op.max_plans, x, loss = 2, data_for(op), 0
+    for step in range(count):
+        if by_keyword:
+            loss = loss + op(x, values=op.values / (1 + step)).sum()
+        else:
+            op.values.data.mul_(0.9)
+            loss = loss + op(x).sum()
+    loss.backward()
+    assert total(op, "builds") == count
+    assert total(op, "plans") <= 2
+
+
+def test_a_dropped_graph_lets_go_of_its_plans():
+    op = make(Solve, learned=True)
+    op.max_plans = 1
+    results = [op(data_for(op), values=op.values * scale) for scale in (0.1, 0.2, 0.3)]
+    assert total(op, "plans") == 3
+    del results
+    assert total(op, "plans") == 1
+
+
+def test_with_fixed_tensors_nothing_is_saved():
+    op, saved = make(Sines), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        result = op(data_for(op, 100).requires_grad_())
+    assert result.requires_grad and not saved
+
+
+def test_only_tensors_that_need_a_derivative_are_passed():
+    class Scaled(Sines):
+        def build(self, device):
+            return self.gain.numpy() * super().build(device)[0], {}
+
+        def derivative(self, x, values=None, gain=None):
+            passed.append((values is not None, gain is not None))
+            by_values = 0 if values is None else self.gain * super().derivative(x, values)
+            return by_values + (0 if gain is None else gain / self.gain * self(x))
+
+    op, passed = make(Scaled), []
+    op.gain = nn.Parameter(torch.tensor(3.0, dtype=torch.float64))
+    x = data_for(op, 2)
+    assert_close(gradients(op(x), op.gain), gradients(op.gain * x @ op.dense().T, op.gain))
+    op.values.requires_grad_()
+    both = op.gain, op.values
+    assert_close(gradients(op(x), *both), gradients(op.gain * x @ op.dense().T, *both))
+    assert passed == [(False, True), (True, True)]
+
+
+def test_a_child_s_parameter_arrives_under_its_dotted_name():
+    class Wrapped(BatchedSines):
+        def build(self, device):
+            return self.layer.weight
+
+        def derivative(self, x, **tangents):
+            return x @ tangents["layer.weight"].T
+
+    op = make(Wrapped)
+    op.layer = nn.Linear(4, 3, bias=False).double()
+    x = data_for(op, 2)
+    assert_close(gradients(op(x), op.layer.weight), gradients(op.layer(x), op.layer.weight))
