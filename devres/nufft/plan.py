@@ -38,8 +38,6 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _SPARE_NBYTES = 2**31
 # Sets of points get a library plan each, up to this much; beyond it they take turns with one.
 _BATCH_NBYTES = 2**28
-# Plans whose points recur are kept past `max_plans`, up to this much per device.
-_RECURRING_NBYTES = 2**30
 
 _warned_device_types = {"sim"}  # whose memory is the host's anyway
 
@@ -158,7 +156,9 @@ def _warn_of_host(device: torch.device, reasons: list[str]) -> None:
 class NufftPlans(devres.DeviceResource):
     """Used as `use(data, recipe, points)`, with the targets last for type 3."""
 
-    _recurring_nbytes = _RECURRING_NBYTES
+    _max_plans_name = "op.plans.transforms.max_plans"
+    # Plans whose points recur, as the frames of a scan do, are kept past `max_plans` up to this.
+    _recurring_nbytes = 2**30
 
     def build(self, device: torch.device, recipe: Recipe, *points: Tensor) -> "Transform":
         return Transform(recipe, *points, device=device)
@@ -216,7 +216,8 @@ class Transform:
         if targets is None:
             spec, spans = _spec_for_grid(recipe, backend, sources[0], self.reach)
         else:
-            spec, spans = _spec_for_targets(recipe, backend, *sources, self.reach)
+            product = self.reach * check_finite(targets, "targets")
+            spec, spans = _spec_for_targets(recipe, backend, sources[0], sources[1], product)
 
         # Only sums over the points suffer from crowding, so type 2 keeps its precision.
         specs = [spec]
@@ -377,10 +378,11 @@ def _spec_for_grid(
 
 
 def _spec_for_targets(
-    recipe: Recipe, backend: type[LibraryPlan], points: Tensor, targets: Tensor, reach: float
+    recipe: Recipe, backend: type[LibraryPlan], points: Tensor, targets: Tensor, product: float
 ) -> tuple[Spec, tuple[float, ...]]:
+    """As `_spec_for_grid`. `product` is that of the largest point and the largest target."""
     # Phases are rounded in proportion to their size, as on a grid whose modes reach as far.
-    phase = points.shape[-2] * reach * check_finite(targets, "targets")
+    phase = points.shape[-2] * product
     widths = _widths(points)
     extents = zip(widths, _widths(targets), strict=True)
     sizes = [min(1e30, ours * theirs / math.pi + 2) for ours, theirs in extents]

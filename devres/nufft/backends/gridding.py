@@ -19,7 +19,9 @@ MAX_CELLS = 2**31 - 1  # so that 32 bits number them
 OVERSAMPLINGS = (1.25, 1.5, 2.0, 2.5)
 _WIDTHS = range(2, 17)
 # The FFTs and copies for one cell take as long as this many entries of the interpolation matrix.
-_ENTRIES_PER_CELL = 20
+_ENTRIES_PER_CELL = 24
+# Entries beyond about this many are not kept, and computing them takes that many times as long.
+_KEPT_ENTRIES, _SLOWDOWN = 2**27, 6
 
 
 class Window(NamedTuple):
@@ -46,7 +48,8 @@ def choose(shape: tuple[int, ...], count: int, eps: float, rounding: float) -> W
 
     def cost(window: Window) -> int:
         cells = math.prod(grid_for(shape, window.oversampling))
-        return int(count * window.width**ndim + _ENTRIES_PER_CELL * cells)
+        entries = count * int(window.width**ndim)
+        return entries + _SLOWDOWN * max(0, entries - _KEPT_ENTRIES) + _ENTRIES_PER_CELL * cells
 
     factors = [each for each in OVERSAMPLINGS if math.prod(grid_for(shape, each)) <= MAX_CELLS]
     narrowest = (

@@ -11,8 +11,10 @@ No size in a call depends on the values of a tensor, so a call never waits for t
 """
 
 import functools
+import itertools
 import logging
 import math
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +38,8 @@ _GROUP_NBYTES = 2**29
 # Thousands of points meet in the central cells of a radial scan. One running sum over them would
 # lose digits, and leave one thread of a GPU working alone, so they are summed in pieces.
 _LONGEST_SUM = 128
+
+Index = tuple[EllipsisType | slice, ...]
 
 
 class Sums(NamedTuple):
@@ -95,6 +99,7 @@ class Plan(LibraryPlan):
             host.note_threads(torch.get_num_threads())
         self._coefficients = self._upload(window.coefficients)
         self._scale = self._inverse_taper(window)
+        self._corners = _corners(self._shape, self._grid, spec.fft_order)
         periods = spec.periods or (2 * math.pi,) * len(spec.shape)
         self._sort(points, axes, periods)
 
@@ -290,70 +295,49 @@ class Plan(LibraryPlan):
         )
 
     def _type2(self, modes: Tensor, values: Tensor, sign: int) -> None:
-        table = _as_table(self._modes_to_grid(modes, sign))
+        grid = modes.new_zeros(len(modes), *self._grid)
+        for in_modes, in_grid in self._corners:
+            torch.mul(modes[in_modes], self._scale[in_modes], out=grid[in_grid])
+        grid = self._fft(grid, sign)
+        table = _as_table(grid.flatten(1))
+        del grid
         parts = [(chunk.to_points or self._to_points(chunk))(table) for chunk in self._chunks]
         del table
         table = parts[0] if len(parts) == 1 else torch.cat(parts)
         del parts
-        values.copy_(_from_table(table.index_select(0, self._ranks)).T)
+        # Bags of one row each, which on the CPU are quicker than `index_select`.
+        _from_table(embedding_bag(self._ranks[:, None], table, mode="sum"), values)
 
     def _type1(self, modes: Tensor, values: Tensor, sign: int) -> None:
-        table = _as_table(values.T)
+        samples = _as_table(values)
         if len(self._chunks) == 1:
-            grid = self._spread(self._chunks[0], table)
+            table = self._spread(self._chunks[0], samples)
         else:
-            grid = table.new_zeros(self._cells, table.shape[1])
+            table = samples.new_zeros(self._cells, samples.shape[1])
             for chunk in self._chunks:
-                slab = self._spread(chunk, table)
+                slab = self._spread(chunk, samples)
                 inside = min(chunk.cells, self._cells - chunk.first_cell)
-                grid.narrow(0, chunk.first_cell, inside).add_(slab[:inside])
-                grid[: chunk.cells - inside].add_(slab[inside:])
+                table.narrow(0, chunk.first_cell, inside).add_(slab[:inside])
+                table[: chunk.cells - inside].add_(slab[inside:])
                 del slab
+        del samples
+        grid = modes.new_empty(len(modes), *self._grid)
+        _from_table(table, grid.flatten(1))
         del table
-        self._grid_to_modes(_from_table(grid).view(*self._grid, -1), modes, sign)
+        grid = self._fft(grid, sign)
+        for in_modes, in_grid in self._corners:
+            torch.mul(grid[in_grid], self._scale[in_modes], out=modes[in_modes])
 
     def _spread(self, chunk: Chunk, table: Tensor) -> Tensor:
         for sums in chunk.to_cells or self._to_cells(chunk, self._to_points(chunk), may_wait=False):
             table = sums(table)
         return table
 
-    def _modes_to_grid(self, modes: Tensor, sign: int) -> Tensor:
-        """From `(B, *shape)` to `(*grid, B)`, axis by axis so that no FFT is spent on padding."""
-        x = (modes * self._scale).movedim(0, -1)
-        for axis in range(len(self._shape)):
-            x = x.movedim(axis, -1)
-            padded = x.new_empty(*x.shape[:-1], self._grid[axis])
-            padded[..., (x.shape[-1] + 1) // 2 : self._grid[axis] - x.shape[-1] // 2].zero_()
-            for in_modes, in_grid in self._halves(axis):
-                padded[..., in_grid].copy_(x[..., in_modes])
-            del x
-            x = _fft(padded, sign).movedim(-1, axis)
-            del padded
-        return x
-
-    def _grid_to_modes(self, x: Tensor, modes: Tensor, sign: int) -> None:
-        for axis in reversed(range(len(self._shape))):
-            x = _fft(x.movedim(axis, -1).contiguous(), sign).movedim(-1, axis)
-            if axis:
-                ahead = x.movedim(axis - 1, -1).shape
-                kept = x.new_empty(*ahead[: axis - 1], self._shape[axis], *ahead[axis:])
-                kept = kept.movedim(-1, axis - 1)
-            else:
-                kept = modes.movedim(0, -1)
-            for in_modes, in_grid in self._halves(axis):
-                kept.movedim(axis, 0)[in_modes].copy_(x.movedim(axis, 0)[in_grid])
-            x = kept
-        modes.mul_(self._scale)
-
-    def _halves(self, axis: int) -> tuple[tuple[slice, slice], tuple[slice, slice]]:
-        """Where the modes from 0 upwards, and the negative ones, lie in the data and in the grid."""
-        size, length = self._shape[axis], self._grid[axis]
-        below, above = size // 2, size - size // 2
-        if self._spec.fft_order:
-            upper, lower = slice(0, above), slice(above, size)
-        else:
-            upper, lower = slice(below, size), slice(0, below)
-        return (upper, slice(0, above)), (lower, slice(length - below, length))
+    def _fft(self, grid: Tensor, sign: int) -> Tensor:
+        # Neither scales: each `norm` names the other direction as the one that does.
+        fft, norm = (torch.fft.fftn, "backward") if sign < 0 else (torch.fft.ifftn, "forward")
+        result: Tensor = fft(grid, dim=tuple(range(1, grid.ndim)), norm=norm)
+        return result
 
     @staticmethod
     def supports(shape: tuple[int, ...]) -> bool:
@@ -369,15 +353,29 @@ class Plan(LibraryPlan):
         return 0.0
 
 
-def _fft(x: Tensor, sign: int) -> Tensor:
-    result: Tensor = torch.fft.fft(x) if sign < 0 else torch.fft.ifft(x, norm="forward")
-    return result
+def _corners(
+    shape: tuple[int, ...], grid: tuple[int, ...], fft_order: bool
+) -> list[tuple[Index, Index]]:
+    """Where each block of modes lies in the data, and in which corner of the grid."""
+    halves = []
+    for size, length in zip(shape, grid, strict=True):
+        below, above = size // 2, size - size // 2
+        positive = slice(0, above) if fft_order else slice(below, size)
+        negative = slice(above, size) if fft_order else slice(0, below)
+        halves.append([(positive, slice(0, above)), (negative, slice(length - below, length))])
+    return [
+        ((..., *(half[0] for half in corner)), (..., *(half[1] for half in corner)))
+        for corner in itertools.product(*halves)
+    ]
 
 
-def _as_table(x: Tensor) -> Tensor:
-    """From complex `(..., B)` to real `(rows, 2B)`."""
-    return torch.view_as_real(x.contiguous()).view(-1, 2 * x.shape[-1])
+# Both transpose with an extra axis, since torch's special path for matrices is slow on narrow ones.
 
 
-def _from_table(table: Tensor) -> Tensor:
-    return torch.view_as_complex(table.view(len(table), -1, 2))
+def _as_table(batch: Tensor) -> Tensor:
+    """From complex `(B, rows)` to real `(rows, 2B)`."""
+    return torch.view_as_real(batch.T[None].contiguous()).view(-1, 2 * len(batch))
+
+
+def _from_table(table: Tensor, batch: Tensor) -> None:
+    batch[None].copy_(torch.view_as_complex(table.view(1, len(table), -1, 2)).mT)
