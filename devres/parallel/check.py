@@ -5,25 +5,39 @@ import enum
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from devres.parallel import kinds, torch_private
+from devres.core.resource import DeviceResource
+from devres.parallel import distributed as ranks
 from devres.parallel.findings import Finding, Findings
-from devres.parallel.inventory import Inventory, join
-from devres.parallel.layouts import PLAN_CACHE, TENSOR, Attributes, Layouts, searched_attributes
-from devres.parallel.references import Node, References, attribute_name
+from devres.parallel.rank_differences import compare, describe_resources
+from devres.parallel.replicas import _torch
+from devres.parallel.replicas.layouts import BUILT_IN, Attributes, Layouts
+from devres.parallel.replicas.search import (
+    Inventory,
+    Node,
+    References,
+    attribute_name,
+    is_ours,
+    join,
+    package_of,
+    searched_attributes,
+)
 
 _MOVES = ("to", "cuda", "cpu")
 # These override `to` only to take notes or to refuse, and their users cannot change that.
 _MAY_OVERRIDE_MOVES = frozenset(
-    {"torch", "devres", "lightning", "lightning_fabric", "pytorch_lightning", "transformers"}
+    {"torch", "lightning", "lightning_fabric", "pytorch_lightning", "transformers"}
 )
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 _DEVICE_PACKAGES = frozenset({"cupy", "cupy_backends", "pycuda"})
+_HOOK_RESULTS = (
+    " A dict in which the hook stores results stays shared even then, unless forward starts by "
+    "assigning a new one."
+)
 
 
 def check(module: nn.Module, *, distributed: bool = False) -> list[Finding]:
@@ -45,32 +59,25 @@ def check(module: nn.Module, *, distributed: bool = False) -> list[Finding]:
     findings += _shared_references(references, inventory)
     findings += _stranded_objects(references)
     findings.sort(key=lambda finding: finding.path.split("."))
-    if distributed:
-        from devres.parallel.check_ranks import differences_between_ranks
-
-        findings += differences_between_ranks(module)
+    if distributed and ranks.exist():
+        findings += compare(dict(enumerate(ranks.gather_once(lambda: describe_resources(module)))))
     return findings
 
 
-def _package(obj: Any) -> str:
-    return str(getattr(obj, "__module__", "")).partition(".")[0]
-
-
-def _is_resource(obj: Any) -> bool:
-    return issubclass(type(obj), nn.Module) and PLAN_CACHE in vars(obj)
+def _is_resource(obj: object) -> bool:
+    return issubclass(type(obj), DeviceResource)
 
 
 def _own_attributes(module: nn.Module, layouts: Layouts) -> Attributes:
     """A module's attributes, less those that torch or devres put there and looks after."""
-    is_ours = _package(type(module)) == "devres"
     attributes = searched_attributes(layouts.of_module(module).read(module))
     for name, value in list(attributes.items()):
-        if name in torch_private.CALL_HOOKS:
-            attributes[name] = [hook for hook in value.values() if _package(hook) != "torch"]
-        elif name not in torch_private.CALLS and (
-            (is_ours and not callable(value))
+        if name in _torch.CALL_HOOKS:
+            attributes[name] = [hook for hook in value.values() if package_of(hook) != "torch"]
+        elif name not in _torch.CALLS and (
+            (is_ours(type(module)) and not callable(value))
             or type(value) is RemovableHandle
-            or torch_private.is_bookkeeping(module, attribute_name(name), value)
+            or _torch.is_bookkeeping(module, attribute_name(name), value)
         ):
             del attributes[name]
     return attributes
@@ -78,7 +85,11 @@ def _own_attributes(module: nn.Module, layouts: Layouts) -> Attributes:
 
 def _overridden_methods(inventory: Inventory) -> Iterator[Finding]:
     for path, module in inventory.modules:
-        theirs = [cls for cls in type(module).__mro__ if _package(cls) not in _MAY_OVERRIDE_MOVES]
+        theirs = [
+            cls
+            for cls in type(module).__mro__
+            if package_of(cls) not in _MAY_OVERRIDE_MOVES and not is_ours(cls)
+        ]
         names = [name for name in _MOVES if any(name in vars(own) for own in (module, *theirs))]
         if names:
             yield Finding(
@@ -104,12 +115,13 @@ def _shared_references(references: References, inventory: Inventory) -> Iterator
             continue
         for name, value in root.attributes.items():
             if id(value) in references.leading or id(value) in inventory.owned:
-                what = torch_private.CALLS.get(name, f"This {type(value).__name__}")
+                what = _torch.CALLS.get(name, f"This {type(value).__name__}")
                 yield Finding(
                     join(path, attribute_name(name)),
                     f"{what} refers to the model's own modules or tensors. nn.DataParallel's "
                     "replicas share it, so all of them would use the first device's.",
-                    "Use devres.DataParallel, which gives each replica its own.",
+                    "Use devres.DataParallel, which gives each replica its own."
+                    + (_HOOK_RESULTS if name in _torch.CALL_HOOKS else ""),
                 )
 
 
@@ -149,14 +161,14 @@ def _stranded_objects(references: References) -> Iterator[Finding]:
 
 def _within(node: Node) -> _Within:
     cls, within = type(node.obj), _Within.NOTHING
-    if node.layout.kind is kinds.NATIVE or cls is types.BuiltinFunctionType:
+    if node.layout.is_native or cls is types.BuiltinFunctionType:
         return _Within.SETTLED
     if _is_resource(node.obj):
         within |= _Within.RESOURCE
     if cls is types.FunctionType or any(
         name in vars(base)
         for base in cls.__mro__
-        if base not in kinds.KINDS and _package(base) not in ("torch", "devres")
+        if base not in BUILT_IN and package_of(base) != "torch" and not is_ours(base)
         for name in _PICKLING
     ):
         within |= _Within.OWN_PICKLING
@@ -166,7 +178,7 @@ def _within(node: Node) -> _Within:
 def _judge(node: Node, within: _Within, leads_to_model: bool) -> tuple[str, str] | None:
     """The problem with an object, as the rest of a sentence about it, and the fix."""
     obj, cls = node.obj, type(node.obj)
-    if node.layout.kind is TENSOR:
+    if issubclass(cls, torch.Tensor):
         if _Within.RESOURCE in within:
             return None
         if isinstance(obj, nn.Parameter):
@@ -186,12 +198,12 @@ def _judge(node: Node, within: _Within, leads_to_model: bool) -> tuple[str, str]
             "is not registered, so .to(), eval(), replicas, parameters() and state_dict() miss it.",
             "Assign it to the module directly, or keep it in an nn.ModuleList or nn.ModuleDict.",
         )
-    is_native = node.layout.kind is kinds.NATIVE
+    is_native = node.layout.is_native
     if is_native and not _is_on_a_device(cls) and _can_be_pickled(obj):
         return None
     if not (is_native or hasattr(cls, "__del__") or _is_on_a_device(cls)):
         return None
-    if _is_pointer(cls) or _package(cls) not in sys.stdlib_module_names:
+    if _is_pointer(cls) or package_of(cls) not in sys.stdlib_module_names:
         return (
             "is a raw native handle. It does not follow .to(), all replicas would use this one, "
             "and it cannot be pickled or copied safely.",
@@ -208,18 +220,18 @@ def _judge(node: Node, within: _Within, leads_to_model: bool) -> tuple[str, str]
 
 
 def _is_pointer(cls: type) -> bool:
-    return cls.__name__ == "PyCapsule" or any(_package(base) == "_ctypes" for base in cls.__mro__)
+    return cls.__name__ == "PyCapsule" or any(package_of(base) == "_ctypes" for base in cls.__mro__)
 
 
 def _is_on_a_device(cls: type) -> bool:
     return (
         issubclass(cls, torch.Stream | torch.Event)
         or hasattr(cls, "__cuda_array_interface__")
-        or (_package(cls) in _DEVICE_PACKAGES and not cls.__name__.endswith(("Kernel", "ufunc")))
+        or (package_of(cls) in _DEVICE_PACKAGES and not cls.__name__.endswith(("Kernel", "ufunc")))
     )
 
 
-def _can_be_pickled(obj: Any) -> bool:
+def _can_be_pickled(obj: object) -> bool:
     if type(obj) in copyreg.dispatch_table:
         return True
     try:

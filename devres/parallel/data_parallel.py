@@ -1,20 +1,22 @@
 """A drop-in `nn.DataParallel` whose replicas point at themselves."""
 
+import threading
 import traceback
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from devres.parallel import batches, torch_private
-from devres.parallel.caller_state import CallerState
-from devres.parallel.cycles import ReplicaCycles
-from devres.parallel.inventory import Inventory
-from devres.parallel.replicate import replicate_inventory, require_on_device
-from devres.parallel.torch_private import ExceptionWrapper
-from devres.parallel.workers import Worker, submit_together
+from devres.core.devices import made_current, resolve
+from devres.parallel import scatter_gather, threads
+from devres.parallel.replicas import _torch
+from devres.parallel.replicas.cycles import ReplicaCycles
+from devres.parallel.replicas.replication import Replication, require_on_device
+from devres.parallel.replicas.shared_writes import SharedWrites
+from devres.parallel.scatter_gather import Device, tensors_in
+from devres.parallel.threads import CallerState, Job, Workers
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -36,8 +38,8 @@ class DataParallel(nn.DataParallel[M]):
     def __init__(
         self,
         module: M,
-        device_ids: Sequence[int | torch.device] | None = None,
-        output_device: int | torch.device | None = None,
+        device_ids: Sequence[Device] | None = None,
+        output_device: Device | None = None,
         dim: int = 0,
     ) -> None:
         if not isinstance(module, nn.Module):
@@ -56,28 +58,33 @@ class DataParallel(nn.DataParallel[M]):
 
     def _forward_on_devices(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch.autograd.profiler.record_function("DataParallel.forward"):
-            cycles = self._devres_runtime.cycles
-            cycles.release()  # those that the last call's backward still needed
+            runtime = self._devres_runtime
+            runtime.cycles.release()  # those that the last call's backward still needed
             shares, keywords = self.scatter(inputs, kwargs, self.device_ids)
             if not shares and not keywords:
                 shares, keywords = ((),), ({},)
             if len(self.device_ids) == 1:
-                require_on_device(Inventory(self.module), self.src_device_obj, "device_ids[0]")
+                require_on_device(self.module, self.src_device_obj, "device_ids[0]")
                 return self.module(*shares[0], **keywords[0])
             devices = self.device_ids[: len(shares)]
-            outputs = self.parallel_apply(self.replicate(self.module, devices), shares, keywords)
-            cycles.release()
+            try:
+                outputs = self.parallel_apply(
+                    self.replicate(self.module, devices), shares, keywords
+                )
+            finally:
+                runtime.warn_of_shared_writes()
+            runtime.cycles.release()
             return self.gather(outputs, self.output_device)
 
     def scatter(
         self,
         inputs: tuple[Any, ...],
         kwargs: dict[str, Any] | None,
-        device_ids: Sequence[int | torch.device],
+        device_ids: Sequence[Device],
     ) -> Any:
         # When a short batch does not reach every device, torch still gives each one the arguments
         # that are not tensors. When tensors disagree, it silently drops rows.
-        sizes = {t.size(self.dim) for t in batches.tensors_in((inputs, kwargs)) if t.dim()}
+        sizes = {t.size(self.dim) for t in tensors_in((inputs, kwargs)) if t.dim()}
         counts = {_chunk_count(size, len(device_ids)) for size in sizes}
         if len(counts) > 1:
             raise ValueError(
@@ -88,36 +95,35 @@ class DataParallel(nn.DataParallel[M]):
         if not inputs and not kwargs:
             return (), ()
         count = counts.pop() if counts else len(device_ids)
-        shares = batches.scatter(inputs, device_ids, self.dim) if inputs else [()] * count
+        shares = scatter_gather.scatter(inputs, device_ids, self.dim) if inputs else [()] * count
         keywords: list[Any] = [{} for _ in range(count)]
         if kwargs:
-            keywords = batches.scatter(kwargs, device_ids, self.dim)
+            keywords = scatter_gather.scatter(kwargs, device_ids, self.dim)
         return tuple(shares[:count]), tuple(keywords[:count])
 
-    def gather(self, outputs: Any, output_device: int | torch.device) -> Any:
-        return batches.gather(outputs, output_device, self.dim)
+    def gather(self, outputs: Any, output_device: Device) -> Any:
+        return scatter_gather.gather(outputs, output_device, self.dim)
 
-    def replicate(self, module: M, device_ids: Sequence[int | torch.device]) -> list[M]:
-        detach = not torch.is_grad_enabled()
-        cycles = self._devres_runtime.cycles
-        return replicate_inventory(Inventory(module), device_ids, detach, "device_ids[0]", cycles)
+    def replicate(self, module: M, device_ids: Sequence[Device]) -> list[M]:
+        runtime, devices = self._devres_runtime, _resolve(device_ids)
+        replication = Replication(module, devices, runtime.cycles)
+        runtime.calls.writes = SharedWrites(replication.references, devices, runtime.warned)
+        return replication.broadcast(not torch.is_grad_enabled(), "device_ids[0]")
 
     def parallel_apply(
-        self, replicas: Sequence[M], inputs: Sequence[Any], kwargs: Any
+        self, replicas: Sequence[M], inputs: Sequence[Any], kwargs: Sequence[dict[str, Any]] | None
     ) -> list[Any]:
-        kind = self.src_device_obj.type
-        indices = map(torch_private.device_index, self.device_ids[: len(replicas)])
-        devices = [torch.device(kind, index) for index in indices]
-        state = CallerState(devices)
-        shares = zip(replicas, inputs, kwargs or [{}] * len(replicas), devices, strict=True)
-        calls = [(state, index, *share) for index, share in enumerate(shares)]
-        outputs = self._devres_runtime.run(devices, calls)
-        del replicas, shares, calls  # a traceback would keep their device memory
-        for output in outputs:
-            if isinstance(output, ExceptionWrapper):
-                _reraise(output)
-        if torch.is_grad_enabled() and torch_private.compiled_backward_races():
-            torch_private.separate_backward_contexts(batches.tensors_in(outputs))
+        devices = _resolve(self.device_ids[: len(replicas)])
+        state = CallerState(devices, torch.is_grad_enabled())
+        shares = zip(devices, replicas, inputs, kwargs or [{}] * len(replicas), strict=True)
+        jobs = [Job(partial(_call_replica, state, *share)) for share in shares]
+        del replicas, shares  # a traceback would keep their device memory
+        outputs = self._devres_runtime.run(devices, jobs)
+        for index, output in enumerate(outputs):
+            if isinstance(output, _Failure):
+                raise output.as_error(index, devices[index])
+        if torch.is_grad_enabled():
+            _torch.separate_backward_contexts(tensors_in(outputs))
         return outputs
 
     def __getattr__(self, name: str) -> Any:
@@ -152,7 +158,7 @@ class DataParallel(nn.DataParallel[M]):
         return (
             self._may_forward(name)
             and not hasattr(type(self), name)
-            and not any(name in own for own in (vars(self), *torch_private.registered(self)))
+            and not any(name in own for own in (vars(self), *_torch.registered(self)))
             and hasattr(self.module, name)
         )
 
@@ -171,56 +177,69 @@ class _Runtime:
 
     def __init__(self) -> None:
         self.cycles = ReplicaCycles()
-        self._workers: dict[tuple[torch.device, int], Worker] = {}
+        self.warned: set[str] = set()
+        self.calls = threading.local()
+        """What `replicate` leaves for the end of the call, which several threads may be making."""
+        self._workers: dict[tuple[torch.device, int], Workers] = {}
 
-    def run(self, devices: list[torch.device], calls: list[tuple[Any, ...]]) -> list[Any]:
-        """Ctrl-C ends the wait but not the calls: replicas that exchange data must all run."""
-        # Not the jobs' results, which a worker still holds for a moment after it has reported.
-        outputs: list[Any] = [None] * len(calls)
-        calls = [(outputs, *call) for call in calls]
-        if any(map(Worker.is_current, list(self._workers.values()))):
-            for call in calls:  # a replica has called its own wrapper
-                _call_replica(*call)
+    def run(self, devices: list[torch.device], jobs: list[Job[object]]) -> list[object]:
+        """Ctrl-C ends the wait but not the jobs: replicas that exchange data must all run."""
+        if any(map(Workers.is_forked, list(self._workers.values()))):
+            self._workers = {}
+        if threads.is_exiting() or not all(map(Workers.can_wait, list(self._workers.values()))):
+            for device, job in zip(devices, jobs, strict=True):
+                with made_current(device):  # A replica that calls its own wrapper gets here too.
+                    job.run(0)
         else:
-            for job in submit_together(self._workers_for(devices), _call_replica, calls):
-                job.result()
-        return outputs
+            keys = [(device, devices[:index].count(device)) for index, device in enumerate(devices)]
+            for key in set(keys) - self._workers.keys():
+                self._workers.setdefault(key, Workers([f"devres.DataParallel {key[0]}"], self))
+            threads.submit([self._workers[key] for key in keys], jobs)
+        return [job.take() for job in jobs]
 
-    def _workers_for(self, devices: list[torch.device]) -> Iterator[Worker]:
-        repeats: Counter[torch.device] = Counter()
-        for device in devices:
-            key = (device, repeats[device])
-            repeats[device] += 1
-            yield self._workers.get(key) or self._workers.setdefault(
-                key, Worker(f"devres.DataParallel {device}")
-            )
+    def warn_of_shared_writes(self) -> None:
+        if (writes := vars(self.calls).pop("writes", None)) is not None:
+            writes.warn()
+
+
+class _Failure(NamedTuple):
+    """A replica's exception as text, since its traceback would keep the replica's memory."""
+
+    kind: type[Exception]
+    text: str
+
+    def as_error(self, index: int, device: torch.device) -> Exception:
+        message = _Unquoted(
+            f"Caught {self.kind.__name__} in replica {index} on device {device.index} ({device}).\n"
+            f"Original {self.text}"
+        )
+        try:
+            return self.kind(message)
+        except Exception:  # its constructor wants other arguments
+            return RuntimeError(message)
+
+
+class _Unquoted(str):
+    __repr__ = str.__str__  # KeyError prints the repr of its argument
 
 
 def _call_replica(
-    outputs: list[Any],
     state: CallerState,
-    index: int,
-    replica: nn.Module,
-    inputs: Any,
-    kwargs: dict[str, Any],
     device: torch.device,
-) -> None:
+    replica: nn.Module,
+    inputs: object,
+    kwargs: dict[str, Any],
+    worker: int,
+) -> object:
+    arguments = inputs if isinstance(inputs, list | tuple) else (inputs,)
     try:
-        inputs = inputs if isinstance(inputs, list | tuple) else (inputs,)
-        with state.applied(device):
-            outputs[index] = state.context.copy().run(replica, *inputs, **kwargs)
-    except Exception:
-        where = f"in replica {index} on device {device.index} ({device})"
-        outputs[index] = ExceptionWrapper(where=where)
-
-
-def _reraise(failure: ExceptionWrapper) -> None:
-    try:
-        failure.reraise()
+        return state.run(device, partial(replica, *arguments, **kwargs))
     except Exception as error:
-        # torch's frame holds the error, which holds that frame and, through ours, the wrapper.
-        traceback.clear_frames(error.__traceback__)
-        raise
+        return _Failure(type(error), traceback.format_exc())
+
+
+def _resolve(device_ids: Sequence[Device]) -> list[torch.device]:
+    return [resolve(device, "DataParallel", by_index=True) for device in device_ids]
 
 
 def _chunk_count(size: int, devices: int) -> int:

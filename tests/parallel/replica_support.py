@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import devres
+from devres.parallel.replicas.replication import Replication
 
 
 def assert_matches_model_alone(model, x, wrapper=None, **kwargs):
@@ -22,6 +23,11 @@ def assert_matches_model_alone(model, x, wrapper=None, **kwargs):
         (output.abs().square() * weights).sum().backward()
         results.append((output, given.grad, [p.grad for p in model.parameters()]))
     torch.testing.assert_close(results[1], results[0])
+
+
+def detached_replicas(model, devices, cycles=None):
+    """The replicas that a Pool makes."""
+    return Replication(model, list(map(torch.device, devices)), cycles).private_copies()
 
 
 @contextmanager

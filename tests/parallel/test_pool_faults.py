@@ -301,12 +301,12 @@ def test_a_module_that_uses_its_own_pool_is_refused():
     [
         ({"devices": []}, ValueError, "list of devices is empty"),
         ({"devices": 2}, TypeError, "an index or a count"),
-        ({"devices": ["sim:99"]}, ValueError, "'sim:99', but .* cpu, sim:0"),
-        ({"devices": [-1]}, ValueError, "names -1"),
-        ({"devices": ["gpu"]}, ValueError, "names 'gpu'"),
-        ({"devices": ["meta"]}, ValueError, "names 'meta'"),
+        ({"devices": ["sim:99"]}, ValueError, "sim:99 does not exist.* cpu, sim:0"),
+        ({"devices": [-1]}, ValueError, "-1 does not exist"),
+        ({"devices": ["gpu"]}, ValueError, "'gpu' is not a device"),
+        ({"devices": ["meta"]}, ValueError, "meta device"),
         ({"devices": [None]}, TypeError, "not None"),
-        ({"output_device": "cuda:0"}, ValueError, "output_device names 'cuda:0'"),
+        ({"output_device": "cuda:0"}, ValueError, "output_device: the device cuda:0"),
         ({"module": torch.sin}, TypeError, "Wrap a function"),
     ],
 )

@@ -12,14 +12,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import devres
-from devres.parallel.cycles import ReplicaCycles
-from devres.parallel.replicate import detached_replicas
+from devres.parallel.replicas import cycles
 from tests.parallel.replica_support import (
     Calls,
     Graph,
     Holder,
     assert_matches_model_alone,
     batch,
+    detached_replicas,
     with_replaced_forward,
     without_collector,
 )
@@ -180,8 +180,8 @@ def test_whatever_a_hook_keeps_of_a_replica_stays_whole(devices):
 
 def test_a_running_replica_is_never_taken_for_garbage(devices):
     """It adds references to itself at every point at which another thread could run."""
-    cycles, model = ReplicaCycles(), Holder(lambda model: [model])
-    (replica,) = detached_replicas(model, devices[:1], cycles)
+    waiting, model = cycles.ReplicaCycles(), Holder(lambda model: [model])
+    (replica,) = detached_replicas(model, devices[:1], waiting)
 
     def add_reference_at(moment):
         steps = itertools.count()
@@ -194,17 +194,17 @@ def test_a_running_replica_is_never_taken_for_garbage(devices):
 
         return trace
 
-    (tangle,) = cycles._tangles
+    ((members, _),) = waiting._waiting
     previous = sys.gettrace()
     for moment in range(200):
         sys.settrace(add_reference_at(moment))
         try:
-            assert not tangle.is_unreachable()
+            assert not cycles.is_unreachable(members)
         finally:
             sys.settrace(previous)
     assert len(replica.held) > 20
     replica = None
-    assert tangle.is_unreachable()
+    assert cycles.is_unreachable(members)
 
 
 def test_a_replica_that_has_no_cycle_is_freed_when_dropped(devices):

@@ -8,8 +8,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import devres
-from devres.parallel.replicate import detached_replicas
-from tests.parallel.replica_support import Calls, assert_matches_model_alone, batch
+from tests.parallel.replica_support import (
+    Calls,
+    assert_matches_model_alone,
+    batch,
+    detached_replicas,
+)
 
 Pair = collections.namedtuple("Pair", "image mask")
 

@@ -14,8 +14,14 @@ from torch.jit._trace import trace
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import devres
-from devres.parallel.replicate import detached_replicas
-from tests.parallel.replica_support import Calls, Graph, Holder, assert_matches_model_alone, batch
+from tests.parallel.replica_support import (
+    Calls,
+    Graph,
+    Holder,
+    assert_matches_model_alone,
+    batch,
+    detached_replicas,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|weight_norm).*deprecated")
 

@@ -1,56 +1,8 @@
-"""Long-lived threads: order, cancelling, forks and the end of the process."""
+"""The threads of a wrapper at a fork and at the end of the process."""
 
 import signal
-import threading
-import weakref
-from concurrent.futures import CancelledError
 
-import pytest
-
-from devres.parallel.workers import Worker
-from tests.parallel.replica_support import Node, without_collector
 from tests.support import run_python
-
-PATIENCE = 30
-
-
-def test_jobs_run_in_order_on_one_thread():
-    worker, ran = Worker("test"), []
-    jobs = [worker.submit(lambda i: ran.append(i) or threading.get_ident(), i) for i in range(50)]
-    assert len({job.result() for job in jobs} - {threading.get_ident()}) == 1
-    assert ran == list(range(50))
-    assert worker.submit(worker.is_current).result()
-    assert not worker.is_current()
-
-
-def test_a_job_lets_go_of_its_arguments_and_its_error():
-    worker, argument = Worker("test"), Node(None)
-    reference = weakref.ref(argument)
-    with without_collector():
-        job = worker.submit(lambda node: node.missing, argument)
-        del argument
-        try:
-            job.result()
-        except AttributeError:
-            del job
-        worker.submit(int).result()
-        assert reference() is None
-
-
-def test_closing_cancels_what_has_not_started():
-    worker, started, go_on = Worker("test"), threading.Event(), threading.Event()
-    running = worker.submit(lambda: started.set() or go_on.wait(PATIENCE))
-    cancelled, queued = worker.submit(int), worker.submit(int)
-    assert started.wait(PATIENCE)
-    assert (running.cancel(), cancelled.cancel(), running.wait(0)) == (False, True, False)
-    worker.close(wait=False)
-    go_on.set()
-    assert running.result() is True
-    for job in (cancelled, queued):
-        with pytest.raises(CancelledError):
-            job.result()
-    with pytest.raises(RuntimeError, match="closed"):
-        worker.submit(int)
 
 
 def test_forks_and_a_quiet_exit():

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import scatter_gather
 
+Device = int | torch.device
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+
+def tensors_in(value: object) -> Iterator[Tensor]:
     """The tensors that `scatter` would split, or `gather` join."""
     if isinstance(value, Tensor):
         yield value
@@ -21,7 +23,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def scatter(value: Any, devices: Sequence[Any], dim: int) -> list[Any]:
+def scatter(value: Any, devices: Sequence[Device], dim: int) -> list[Any]:
     """Each device's share of a nested value."""
     if not any(map(Tensor.is_complex, tensors_in(value))):
         return list(scatter_gather.scatter(value, devices, dim))
@@ -36,7 +38,7 @@ def scatter(value: Any, devices: Sequence[Any], dim: int) -> list[Any]:
     return list(map(getattr(value, "_make", plain), shares))
 
 
-def gather(outputs: Sequence[Any], device: Any, dim: int) -> Any:
+def gather(outputs: Sequence[Any], device: Device, dim: int) -> Any:
     """One nested value from those of the replicas."""
     first = outputs[0]
     if not any(map(Tensor.is_complex, tensors_in(first))):

@@ -1,22 +1,19 @@
-"""The private torch names that replication uses. Checked on torch 2.11, 2.13, 2.14 and 2.16."""
+"""What replication knows of torch's insides. Checked on torch 2.11, 2.13, 2.14 and 2.16.
+
+Nothing private is needed to import this file, so a new torch can break only the feature concerned.
+"""
 
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._utils import ExceptionWrapper, _get_device_index
-from torch.nn.parallel._functions import ReduceAddCoalesced
 from torch.nn.utils import parametrize
 
-from devres._native import put_copies, shallow_copies
-
-__all__ = ["ExceptionWrapper"]
-
-ScriptMethod: type = torch._C.ScriptMethod
+ScriptMethod: type = getattr(torch._C, "ScriptMethod", type("ScriptMethod", (), {}))
 
 COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch.fx")
 """Packages whose objects describe code and are shared by everything that runs it."""
@@ -25,6 +22,7 @@ REGISTRIES = frozenset(
     {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_former_parameters"}
 )
 """The attributes in which a module records what is registered."""
+STOCK_ATTRIBUTES = REGISTRIES.union(vars(nn.Module()))
 
 _CHECKPOINT_HOOKS = frozenset(
     {
@@ -44,18 +42,12 @@ CALLS = {
 """The attributes that take part in calling a module, and what their users call them."""
 CALL_HOOKS = frozenset(name for name in CALLS if name.endswith("hooks"))
 
-RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
-"""Left pointing at the original, these make a replica pack its weights for cuDNN."""
-
 _TENSOR_MARKS = ("_is_param", "_dynamo")
 
-_SHARES_BACKWARD_CONTEXT = torch.__version__ < "2.14"
-
-_STOCK_REPLICATE = (
-    nn.Module._replicate_for_data_parallel,
-    # This one recompiles, drops the hooks, and takes the graph away from the original.
-    torch.fx.GraphModule._replicate_for_data_parallel,
-)
+# GraphModule's own method recompiles, drops the hooks, and takes the graph from the original.
+_STOCK_REPLICATE = {
+    getattr(cls, "_replicate_for_data_parallel", None) for cls in (nn.Module, torch.fx.GraphModule)
+}
 
 
 def registered(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any], Mapping[str, Any]]:
@@ -63,7 +55,7 @@ def registered(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any],
     return module._modules, module._parameters, module._buffers
 
 
-def is_bookkeeping(module: nn.Module, name: str, value: Any) -> bool:
+def is_bookkeeping(module: nn.Module, name: str, value: object) -> bool:
     """Whether torch keeps this attribute right, or replicas have no use for it."""
     if name in _CHECKPOINT_HOOKS:
         return True
@@ -73,11 +65,11 @@ def is_bookkeeping(module: nn.Module, name: str, value: Any) -> bool:
         return True
     if isinstance(module, torch.jit.ScriptModule):
         return name.startswith("_") or isinstance(value, ScriptMethod)
-    # A replica mirrors its parameters. Pruning and the norms compute this before each call.
+    # torch's replicas keep parameters as attributes. Pruning and the norms recompute theirs.
     return any(name + suffix in module._parameters for suffix in ("", "_orig", "_g"))
 
 
-def is_replica(obj: Any) -> bool:
+def is_replica(obj: object) -> bool:
     return issubclass(type(obj), nn.Module) and "_is_replica" in vars(obj)
 
 
@@ -85,7 +77,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def attributes_for_copies(tensor: Tensor, is_trained: bool) -> dict[str, Any]:
+def attributes_for_copies(tensor: Tensor, is_trained: bool) -> dict[str, object]:
     """The Python attributes that make a replica's tensor stand in for this one.
 
     Only a leaf may pass for a Parameter: a module refuses to be assigned any other that does.
@@ -99,8 +91,8 @@ def attributes_for_copies(tensor: Tensor, is_trained: bool) -> dict[str, Any]:
     return found
 
 
-def replicates_itself(cls: type[nn.Module]) -> bool:
-    return cls._replicate_for_data_parallel not in _STOCK_REPLICATE
+def replicates_itself(module: nn.Module) -> bool:
+    return getattr(type(module), "_replicate_for_data_parallel", None) not in _STOCK_REPLICATE
 
 
 def ask_for_replica(module: nn.Module) -> nn.Module:
@@ -119,85 +111,62 @@ def ask_for_replica(module: nn.Module) -> nn.Module:
 
 
 def blank_replicas(module: nn.Module, count: int) -> list[nn.Module]:
-    """What `Module._replicate_for_data_parallel` makes, without its four `__setattr__` calls."""
-    attributes = vars(module).copy()
-    # With every name that `register` sets, so that no replica's dict has to grow.
-    attributes.update(module._parameters, _former_parameters=None, _is_replica=True)
-    return shallow_copies(_replica_class(module), attributes, count)
+    """Shallow copies, which `register` completes."""
+    cls = _replica_class(module)
+    replicas = [object.__new__(cls) for _ in range(count)]
+    for replica in replicas:
+        object.__setattr__(replica, "__dict__", vars(module).copy())
+    return replicas
 
 
-def register(
-    replicas: list[nn.Module],
-    copies: list[dict[int, Any]],
-    children: Mapping[str, Any],
-    parameters: Mapping[str, Any],
-    buffers: Mapping[str, Any],
-) -> None:
-    """Give each replica its copies of these children and tensors, which it has by their ids.
+def register(module: nn.Module, all_copies: list[dict[int, Any]]) -> None:
+    """Give each replica of a module its children and tensors, found by the ids of the module's.
 
     torch turns a replica's parameters into plain attributes. Here they stay registered, so that
-    `self.parameters()` in forward is not silently empty. They are mirrored as plain attributes
-    as well, since `Module.__getattr__` takes a quarter of a small layer's time.
+    `self.parameters()` in forward is not silently empty.
     """
-    mirror = _MirroredParameters if parameters else None
-    put_copies(replicas, copies, parameters, ("_parameters", "_former_parameters"), mirror)
-    put_copies(replicas, copies, children, ("_modules",), None)
-    put_copies(replicas, copies, buffers, ("_buffers",), None)
+    entries = [list(each.items()) for each in registered(module)]
+    is_custom = replicates_itself(module)
+    for copies in all_copies:
+        replica = copies[id(module)]
+        children, parameters, buffers = [
+            {name: copies.get(id(value)) for name, value in each} if each else {}
+            for each in entries
+        ]
+        own = vars(replica)
+        if is_custom and isinstance(replica, torch.jit.ScriptModule):  # its state is in C++
+            for name, child in children.items():
+                replica._modules[name] = child
+            for name, tensor in (parameters | buffers).items():
+                setattr(replica, name, tensor)
+        else:
+            if is_custom:  # what its class has registered in it stays
+                children = own["_modules"] | children
+                parameters, buffers = own["_parameters"] | parameters, own["_buffers"] | buffers
+            own["_modules"], own["_parameters"], own["_buffers"] = children, parameters, buffers
+        own["_former_parameters"], own["_is_replica"] = parameters, True
 
 
-def register_in_custom(replica: nn.Module, *entries: dict[str, Any]) -> None:
-    """`register` for a replica that its class has made. What that registered in it stays."""
-    merged = [{**own, **given} for own, given in zip(registered(replica), entries, strict=True)]
-    register([replica], [{id(v): v for each in merged for v in each.values()}], *merged)
-    vars(replica)["_is_replica"] = True
+def attributes_to_rebind(module: nn.Module, found: dict[Any, Any]) -> dict[Any, Any]:
+    """Corrects the attributes found in the `__dict__` of two special kinds of module."""
+    if isinstance(module, nn.RNNBase):
+        # Left pointing at the original, these make a replica pack its weights for cuDNN.
+        found.pop("_flat_weight_refs", None)
+    elif isinstance(module, torch.jit.ScriptModule):
+        in_cpp = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+        found.update(item for item in in_cpp if isinstance(item[1], list | tuple | dict))
+    return found
 
 
-def _ending_mirror(method: Any) -> Any:
-    def edit(self: "_MirroredParameters", *args: Any, **kwargs: Any) -> Any:
-        if (replica := self.replica()) is not None:
-            for name in self:
-                vars(replica).pop(name, None)
-        return method(self, *args, **kwargs)
-
-    return edit
+def put_in_script(replica: nn.Module, attributes: dict[Any, Any]) -> dict[Any, Any]:
+    """Set the attributes that a script module keeps in C++, and return the others."""
+    if isinstance(replica, torch.jit.ScriptModule):
+        for name in attributes.keys() - vars(replica).keys():
+            setattr(replica, name, attributes.pop(name))
+    return attributes
 
 
-class _MirroredParameters(dict[str, Any]):
-    """Any edit, as by `torch.func.functional_call`, removes the attributes that would hide it."""
-
-    __slots__ = ("replica",)
-    replica: weakref.ref[nn.Module]
-
-    __setitem__ = _ending_mirror(dict.__setitem__)
-    __delitem__ = _ending_mirror(dict.__delitem__)
-    __ior__ = _ending_mirror(dict.__ior__)
-    clear = _ending_mirror(dict.clear)
-    pop = _ending_mirror(dict.pop)
-    popitem = _ending_mirror(dict.popitem)
-    update = _ending_mirror(dict.update)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def register_in_script(replica: nn.Module, *entries: dict[str, Any]) -> None:
-    """`register` for a script module, whose state is in C++."""
-    children, parameters, buffers = entries
-    vars(replica).update(_former_parameters=parameters, _is_replica=True)
-    for name, child in children.items():
-        replica._modules[name] = child
-    for name, tensor in (parameters | buffers).items():
-        setattr(replica, name, tensor)
-
-
-def script_containers(module: nn.Module) -> dict[str, Any]:
-    """The attributes in a script module's C++ half that may hold tensors, as Python objects."""
-    native: Any = module._c
-    attributes = torch._C._jit_debug_module_iterators(native)["named_attributes"]  # type: ignore[attr-defined]
-    return {name: value for name, value in attributes if isinstance(value, list | tuple | dict)}
-
-
-def owners_of_script_method(method: Any, candidates: Iterable[Any]) -> list[Any]:
+def owners_of_script_method(method: Any, candidates: Iterable[object]) -> list[nn.Module]:
     # Script modules hash by the address of their C++ object, and have no `==`.
     owner = hash(method.owner)
     scripts = (each for each in candidates if isinstance(each, torch.jit.ScriptModule))
@@ -207,7 +176,7 @@ def owners_of_script_method(method: Any, candidates: Iterable[Any]) -> list[Any]
 class _ReplicaParameterList(nn.ParameterList):
     """torch's makes a new Parameter of each tensor in a slice, which cuts off its gradient."""
 
-    def __setitem__(self, index: int, value: Any) -> None:
+    def __setitem__(self, index: int, value: object) -> None:
         if not _put_computed(self, self._get_abs_string_index(index), value):
             super().__setitem__(index, value)
 
@@ -215,7 +184,7 @@ class _ReplicaParameterList(nn.ParameterList):
 class _ReplicaParameterDict(nn.ParameterDict):
     """Likewise for `copy` and `|`."""
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if _put_computed(self, self._key_to_attr(key), value):
             self._keys[key] = None
         else:
@@ -225,7 +194,7 @@ class _ReplicaParameterDict(nn.ParameterDict):
         return _ReplicaParameterDict(list(self.items()))
 
 
-def _put_computed(container: nn.Module, name: str, value: Any) -> bool:
+def _put_computed(container: nn.Module, name: str, value: object) -> bool:
     if not isinstance(value, Tensor) or value.is_leaf:
         return False
     container._parameters[name] = value  # type: ignore[assignment]
@@ -279,20 +248,15 @@ def _cached_per_replica(name: str, stock: property) -> property:
     return property(get, stock.fset)
 
 
-def compiled_backward_races() -> bool:
+def separate_backward_contexts(outputs: Iterable[Tensor]) -> None:
     """Up to torch 2.13, all compiled backward functions of one pass enter one `Context`.
 
-    Entering it from two device threads at once raises "cannot enter context". Any function that a
-    model calls may be compiled, so this asks whether the process has compiled anything.
+    Entering it from two device threads at once raises "cannot enter context", so each gets a copy.
+    Any function that a model calls may be compiled, so this asks whether anything has been.
     """
-    if not _SHARES_BACKWARD_CONTEXT:
-        return False
     compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
-    return compiled is not None and bool(compiled.seen)
-
-
-def separate_backward_contexts(outputs: Iterable[Tensor]) -> None:
-    """Give each compiled function in the replicas' graphs a copy of that context."""
+    if compiled is None or not compiled.seen or torch.__version__ >= "2.14":
+        return
     pending: list[Any] = [output.grad_fn for output in outputs]
     seen: set[Any] = {None}
     while pending:
@@ -305,34 +269,9 @@ def separate_backward_contexts(outputs: Iterable[Tensor]) -> None:
         pending += [following for following, _ in node.next_functions]
 
 
-def _copy_backward_context(gradients: Any) -> None:
+def _copy_backward_context(gradients: object) -> None:
     if (
         torch._C._is_key_in_tls("context")
         and (shared := torch._C._get_obj_in_tls("context")) is not None
     ):
         torch._C._stash_obj_in_tls("context", shared.copy())
-
-
-def device_index(device: Any) -> int:
-    return _get_device_index(device, optional=True)
-
-
-def broadcast_coalesced(tensors: list[Tensor], devices: list[int]) -> list[list[Tensor]]:
-    """`torch.nn.parallel.comm.broadcast_coalesced` for real tensors, less its Python loops."""
-    return torch._C._broadcast_coalesced(tensors, devices, 10 * 2**20)
-
-
-def sum_over_devices(destination: int, by_device: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
-    """Differentiably add up the first tensor of each device, the second of each, and so on."""
-    flat = (tensor for tensors in by_device for tensor in tensors)
-    return ReduceAddCoalesced.apply(destination, len(by_device[0]), *flat)
-
-
-def flatten(tensors: list[Tensor]) -> Tensor:
-    return torch._C._nn.flatten_dense_tensors(tensors)
-
-
-def unflatten(flat: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
-    """Pieces that autograd does not know to be views, so that each has its own version counter."""
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        return torch._C._nn.unflatten_dense_tensors(flat, like)

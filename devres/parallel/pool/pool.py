@@ -1,20 +1,23 @@
-"""`Pool`: runs a module over a data set, on every device of one machine or of many."""
-
-from __future__ import annotations
+"""The class that users see: its arguments, its lifetime, and the generator behind `map`."""
 
 import contextlib
+import os
 import sys
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
 
-from devres.parallel import pool_batches, pool_devices, pool_links
-from devres.parallel.pool_crew import Crew, Run, Task
-from devres.parallel.pool_devices import Device
-from devres.parallel.pool_ranks import Follower, Leader, Ranks
+from devres.core.devices import HOST, accelerators, resolve
+from devres.parallel import distributed as ranks
+from devres.parallel.pool import inputs
+from devres.parallel.pool.links import Links
+from devres.parallel.pool.local import CLOSED, DeviceWorkers, LocalMap
+from devres.parallel.pool.ranks import Follower, Leader, Ranks
+
+Device = torch.device | str | int
 
 
 class Pool:
@@ -43,13 +46,11 @@ class Pool:
         distributed: bool = False,
     ) -> None:
         self._ranks: Ranks | None = None
-        if distributed and pool_links.has_ranks():
+        if distributed and ranks.exist():
             self._join_ranks(module, devices, output_device)
         else:
             self._configure(module, devices, output_device)
-        self._crew = Crew(self._devices)
-        # Without waiting: the collector may run on any thread, inside any lock.
-        weakref.finalize(self, self._crew.close, wait=False).atexit = False
+        self._workers = DeviceWorkers(self._devices, owner=self)
 
     @property
     def devices(self) -> list[torch.device]:
@@ -68,32 +69,31 @@ class Pool:
             batches: any iterable, or a map-style Dataset. At most four per device are read ahead.
             progress: whether to show a bar. By default, if stderr is a terminal.
         """
-        self._crew.require_usable()
+        self._require_usable()
         results = self._map(batches, progress)
         next(results)  # Up to here, so that dropping the iterator unread still cleans up.
         return results
 
     def close(self) -> None:
-        """End the threads, after the batches that they are computing. Closing twice is harmless."""
-        try:
-            self._crew.close()
-        finally:
-            if self._ranks is not None:
-                self._ranks.links.close()
+        """End the threads, after the batches that they are computing. Closing twice is harmless.
+
+        With ranks, an exception that took rank 0 out of its loop is raised here on the others.
+        """
+        self._close(sys.exception())
 
     def __enter__(self) -> Self:
-        self._crew.require_usable()
+        self._require_usable()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(error)
 
     def __repr__(self) -> str:
         names = [str(device) for device in self._devices]
-        closed = ", closed" if self._crew.closed else ""
+        closed = ", closed" if self._workers.is_closed else ""
         return f"<Pool of {type(self._module).__name__} on {names}{closed}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("A Pool holds threads and cannot be copied or pickled. Copy its module.")
 
     def _configure(
@@ -108,88 +108,106 @@ class Pool:
         while isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             module = module.module
         self._module = module
-        self._devices = pool_devices.resolve_all(devices)
-        self._output_device = pool_devices.resolve(output_device, "output_device")
+        self._devices = _resolve_all(devices)
+        self._output_device = resolve(output_device, "Pool's output_device", by_index=True)
 
     def _join_ranks(
         self, module: nn.Module, devices: Iterable[Device] | None, output_device: Device
     ) -> None:
-        group = pool_links.new_host_group()
+        group = ranks.new_group()
 
         def configure() -> int:
-            own = [pool_devices.local_device(group.rank())] if devices is None else devices
+            own = [_local_device(group.rank())] if devices is None else devices
             self._configure(module, own, output_device)
             return len(self._devices)
 
         try:
-            counts = pool_links.gather(group, configure)
+            counts = ranks.gather(group, configure)
         except BaseException:
-            pool_links.end_group(group)
+            ranks.end_group(group)
             raise
         if group.size() == 1:
-            pool_links.end_group(group)
+            ranks.end_group(group)
             return
-        self._ranks = Ranks(pool_links.Links(group), counts)
+        self._ranks = Ranks(Links(group), counts)
         weakref.finalize(self, self._ranks.links.hang_up).atexit = False
 
-    def _map(self, batches: Any, progress: bool | None) -> Generator[Any, None, None]:
-        part = _Alone() if self._ranks is None else self._ranks.begin()
-        run, watch = None, _CollectorWatch()
+    def _map(self, batches: Iterable[Any], progress: bool | None) -> Generator[Any, None, None]:
+        begin = LocalMap if self._ranks is None else self._ranks.begin
+        call, watch = begin(self._workers, self._output_device), _CollectorWatch()
         try:
-            pool_batches.require_batches(batches)
-            pool_devices.require_copyable(self._module)
-            run = Run(self._crew, self._module, self._output_device)
-            part.start(run, self._module, batches)
+            call.start(self._module, batches)
             yield None
-            self._require_usable(part)
+            self._require_usable(call)
             with (
-                contextlib.closing(part.results(run, batches)) as results,
-                _progress_bar(batches, False if isinstance(part, Follower) else progress) as bar,
+                contextlib.closing(call.results(batches)) as results,
+                _progress_bar(batches, False if isinstance(call, Follower) else progress) as bar,
             ):
                 for result in results:
                     if bar is not None:
                         bar.update()
                     yield result
                     del result
-                    self._require_usable(part)
+                    self._require_usable(call)
         except GeneratorExit:
             raise
         except BaseException as error:
-            part.end(error)
+            call.fail(error)
             raise
         finally:
-            part.end(None)
-            if run is not None:
-                run.stop(wait=not (watch.is_collecting() or sys.is_finalizing()))
+            call.stop(wait=not (watch.is_collecting() or sys.is_finalizing()))
 
-    def _require_usable(self, part: _Alone | Leader | Follower) -> None:
-        self._crew.require_usable()
-        if self._ranks is not None and self._ranks.current is not part:
+    def _close(self, error: BaseException | None) -> None:
+        is_orderly = isinstance(error, GeneratorExit) or (
+            isinstance(error, SystemExit) and not error.code
+        )
+        try:
+            self._workers.close()
+        finally:
+            if self._ranks is not None and not self._workers.is_forked():
+                self._ranks.close(None if is_orderly else error)
+
+    def _require_usable(self, call: LocalMap | None = None) -> None:
+        if self._workers.is_closed:
+            raise RuntimeError(CLOSED)
+        if self._workers.is_forked():
+            raise RuntimeError(
+                "This Pool was made before a fork, and its threads are in the parent process. "
+                "Make a new Pool in the child."
+            )
+        if not self._workers.can_wait():
+            raise RuntimeError(
+                "A module used the Pool that is running it, and would wait for itself for ever. "
+                "Give the inner computation a Pool of its own."
+            )
+        if isinstance(call, Leader | Follower) and not call.is_current():
             raise RuntimeError(
                 "A later call of map has ended this one, since a distributed Pool runs one at a "
                 "time. Read these results first, or use a second Pool."
             )
 
 
-class _Alone:
-    """The whole of one map, where there are no other ranks to share it with."""
+def _resolve_all(devices: Iterable[Device] | Device | None) -> list[torch.device]:
+    if devices is None:
+        return accelerators() or [HOST]
+    if isinstance(devices, int):
+        raise TypeError(
+            f"devices must be a list, not the number {devices}, which could be an index or a "
+            f"count. Write [{devices}], range({devices}) or ['cpu'] * {devices}."
+        )
+    named = [devices] if isinstance(devices, str | torch.device) else list(devices)
+    if not named:
+        raise ValueError(
+            "The list of devices is empty. Name at least one, or leave `devices` out to use "
+            "every accelerator, or the CPU where there is none."
+        )
+    return [resolve(device, "Pool's devices", by_index=True) for device in named]
 
-    def start(self, run: Run, module: nn.Module, batches: Any) -> None:
-        pass
 
-    def results(self, run: Run, batches: Any) -> Generator[Any, None, None]:
-        with contextlib.closing(self._submit_all(run, batches)) as tasks:
-            yield from pool_batches.in_order(tasks, pool_batches.READ_AHEAD * len(run.replicas))
-
-    def end(self, error: BaseException | None) -> None:
-        pass
-
-    def _submit_all(self, run: Run, batches: Any) -> Generator[Task, None, None]:
-        with contextlib.closing(pool_batches.read_all(batches)) as source:
-            for index, batch in enumerate(source):
-                yield run.submit(index, batch)
-                if not run.wants_more:
-                    return
+def _local_device(rank: int) -> torch.device:
+    """The accelerator that a launcher means for this process, else the CPU."""
+    present = accelerators() or [HOST]
+    return present[int(os.environ.get("LOCAL_RANK", rank)) % len(present)]
 
 
 class _CollectorWatch:
@@ -206,11 +224,11 @@ class _CollectorWatch:
         return self._self() is None
 
 
-def _progress_bar(batches: Any, shown: bool | None) -> contextlib.AbstractContextManager[Any]:
+def _progress_bar(batches: object, shown: bool | None) -> contextlib.AbstractContextManager[Any]:
     if shown is None:
         shown = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
     if not shown:
         return contextlib.nullcontext()
     from tqdm.auto import tqdm  # Importing it takes longer than a short job.
 
-    return tqdm(total=pool_batches.count_batches(batches), unit="batch")
+    return tqdm(total=inputs.count_batches(batches), unit="batch")

@@ -1,12 +1,9 @@
-"""Reads a pool's input, and hands its results out in order."""
+"""Reads a pool's input: all of it, or one rank's share."""
 
-from __future__ import annotations
-
-import collections
 import hashlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sized
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,48 +16,8 @@ from torch.utils.data import (
     Subset,
 )
 
-READ_AHEAD = 4
-"""Batches per device that may have been read, but not yet delivered."""
 
-
-class Pending(Protocol):
-    """A batch that is being computed, here or on another rank."""
-
-    def is_finished(self) -> bool: ...
-
-    def result(self) -> Any: ...
-
-
-def in_order(submissions: Iterator[Pending], window: int) -> Generator[Any, None, None]:
-    """Yield the results of `submissions`, of which at most `window` are outstanding.
-
-    The input is read on the caller's thread. A reader thread could not be stopped inside a slow
-    `next`, and would break iterables that belong to one thread, such as a database cursor.
-    """
-    pending: collections.deque[Pending] = collections.deque()
-    input_error: list[Exception] = []
-    exhausted = False
-    while True:
-        # One batch replaces the one delivered. More are read only while there is nothing to
-        # deliver, so a slow input does not hold back the first result for a whole window.
-        while not exhausted and len(pending) < window:
-            try:
-                pending.append(next(submissions))
-            except StopIteration:
-                exhausted = True
-            except Exception as error:
-                exhausted = True
-                input_error.append(error)
-            if pending and pending[0].is_finished():
-                break
-        if not pending:
-            break
-        yield pending.popleft().result()
-    if input_error:
-        raise input_error.pop()
-
-
-def require_batches(batches: Any) -> None:
+def require_batches(batches: object) -> None:
     if isinstance(batches, dict) or not (
         hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
     ):
@@ -88,7 +45,7 @@ def read_all(batches: Any) -> Generator[Any, None, None]:
             yield batch
 
 
-def is_divisible(batches: Any) -> bool:
+def is_divisible(batches: object) -> bool:
     """Whether each rank should load its own share, rather than get it from rank 0."""
     if type(batches) in (list, tuple, np.ndarray, torch.Tensor):
         # There is nothing to load, and each rank's may differ: by its seed, or its order of files.
@@ -108,7 +65,7 @@ def is_divisible(batches: Any) -> bool:
     )
 
 
-def draw_keys(batches: Any) -> list[Any] | None:
+def draw_keys(batches: object) -> list[Any] | None:
     """The order of a shuffling DataLoader, which each rank would otherwise draw differently."""
     if not isinstance(batches, DataLoader):
         return None
@@ -136,7 +93,7 @@ def describe(batches: Any) -> str:
     return text
 
 
-def refuse_divided(batches: Any) -> None:
+def refuse_divided(batches: object) -> None:
     """Rank 0 decides which batches there are, so its share would pass for the whole data set."""
     if not isinstance(batches, DataLoader):
         return

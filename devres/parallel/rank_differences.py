@@ -4,26 +4,22 @@ DDP gives every rank the parameters and buffers of rank 0, and nothing else. A r
 its trajectory or its tolerance in a plain attribute builds a different plan on each rank, silently.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import reprlib
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from devres.parallel import pool_links
+from devres.core.resource import DeviceResource
 from devres.parallel.findings import Finding
-from devres.parallel.inventory import Inventory, join
-from devres.parallel.layouts import PLAN_CACHE
-from devres.parallel.pool_wire import bytes_of
+from devres.parallel.replicas.search import Inventory, is_ours, join
 
-_NOT_STATE = frozenset({*vars(nn.Module()), PLAN_CACHE, "max_plans", "source_check"})
+_NOT_STATE = frozenset({*vars(nn.Module()), "max_plans", "source_check", "scope"})
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype)
 _DEEPEST = 100
 _RANKS_SHOWN = 4
@@ -34,32 +30,22 @@ class Value(NamedTuple):
     text: str
 
 
-Attributes = dict[str, dict[str, Value]]
+Resources = dict[str, dict[str, Value]]
 """Each resource's plain attributes, by its path and their name."""
 
 _MISSING = Value(b"", "missing")
 
 
-def differences_between_ranks(module: nn.Module) -> list[Finding]:
-    """One finding per resource, the same on every rank. Every rank must make this call."""
-    if not pool_links.has_ranks():
-        return []
-    group = pool_links.new_host_group()
-    try:
-        return compare(
-            dict(enumerate(pool_links.gather(group, lambda: describe_resources(module))))
-        )
-    finally:
-        pool_links.end_group(group)
-
-
-def describe_resources(module: nn.Module) -> Attributes:
+def describe_resources(module: nn.Module) -> Resources:
     inventory = Inventory(module)
     digests = _Digests(inventory.owned)
+    layers = [each for _, each in inventory.modules if _keeps_settings(each)]
+    # Their own parts hold only counters and handles, which are meant to differ.
+    outermost = set(map(id, layers)).difference(*(map(id, layer.children()) for layer in layers))
     return {
         path: {name: Value(digests.of(value), _show(value)) for name, value in _plain_state(each)}
         for path, each in inventory.modules
-        if PLAN_CACHE in vars(each) or _is_nufft(each)
+        if isinstance(each, DeviceResource) or id(each) in outermost
     }
 
 
@@ -73,7 +59,7 @@ def describe_other_state(module: nn.Module) -> dict[str, bytes]:
     }
 
 
-def compare(by_rank: Mapping[int, Attributes]) -> list[Finding]:
+def compare(by_rank: Mapping[int, Resources]) -> list[Finding]:
     findings = []
     for path in dict.fromkeys(path for resources in by_rank.values() for path in resources):
         if absent := [rank for rank, resources in by_rank.items() if path not in resources]:
@@ -109,34 +95,34 @@ def _name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"
 
 
-def _is_nufft(module: nn.Module) -> bool:
-    """It keeps the settings of its resources. It is found by name, to import no NUFFT code."""
-    return any(base.__module__ == "devres.nufft.module" for base in type(module).__mro__)
+def _keeps_settings(module: nn.Module) -> bool:
+    """A layer of devres's that is no resource itself keeps the settings of its resources."""
+    is_wrapper = isinstance(module, nn.DataParallel | DeviceResource)
+    return not is_wrapper and any(map(is_ours, type(module).__mro__))
 
 
-def _plain_state(resource: nn.Module) -> Iterator[tuple[str, Any]]:
+def _plain_state(resource: nn.Module) -> Iterator[tuple[str, object]]:
     """A plan may also depend on the attributes of children. Resources among them speak alone."""
-    if _is_nufft(resource):
-        yield from _plain(resource).items()
-        return
     pending, seen = [("", resource)], {id(resource)}
     for path, module in pending:
         yield from ((join(path, name), value) for name, value in _plain(module).items())
-        for name, child in module.named_children():
-            if id(child) not in seen and PLAN_CACHE not in vars(child):
+        for name, child in module.named_children() if not _keeps_settings(module) else ():
+            if id(child) not in seen and not isinstance(child, DeviceResource):
                 seen.add(id(child))
                 pending.append((join(path, name), child))
 
 
-def _plain(module: nn.Module) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if name not in _NOT_STATE and not name.startswith("_devres")
-    }
+def _plain(module: nn.Module) -> dict[str, object]:
+    """The plain attributes that a plan may depend on."""
+    names = vars(module).keys() - _NOT_STATE
+    if isinstance(module, DeviceResource):
+        names -= set(module._not_state)
+        if (listed := getattr(module, "depends_on", None)) is not None:
+            names &= {*listed, *module._always_state}
+    return {name: vars(module)[name] for name in sorted(names) if not name.startswith("_devres")}
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return f"{type(value).__name__} of shape {tuple(value.shape)}"
     if isinstance(value, (*_SCALARS, tuple, list, dict, np.generic)):
@@ -147,11 +133,11 @@ def _show(value: Any) -> str:
 class _Digests:
     """Hashes values by content, in a way that does not depend on the process or the device."""
 
-    def __init__(self, synchronised: Mapping[int, Any]) -> None:
+    def __init__(self, synchronised: Mapping[int, object]) -> None:
         # Values are kept with their digests, so that no temporary's id is used twice.
         self._known = {key: (b"synchronised", value) for key, value in synchronised.items()}
 
-    def of(self, value: Any, depth: int = 0) -> bytes:
+    def of(self, value: object, depth: int = 0) -> bytes:
         if id(value) not in self._known:
             self._known[id(value)] = (b"cycle", value)
             digest = hashlib.blake2b(type(value).__qualname__.encode(), digest_size=16)
@@ -162,15 +148,21 @@ class _Digests:
             self._known[id(value)] = (digest.digest(), value)
         return self._known[id(value)][0]
 
-    def _parts(self, value: Any, depth: int) -> list[Any]:
+    def _parts(self, value: object, depth: int) -> list[bytes]:
         if isinstance(value, _SCALARS):
             return [ascii(value).encode()]
         if isinstance(value, torch.device):  # Its index is meant to differ.
             return [value.type.encode()]
         if isinstance(value, torch.Tensor):
             layout = f"{value.dtype}{tuple(value.shape)}".encode()
+            if value.is_meta:
+                return [layout]
             dense = value.dequantize() if value.is_quantized else value.to_dense()
-            return [layout] if value.is_meta else [layout, bytes_of(dense)]
+            flat = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
+            return [
+                layout,
+                flat.copy_(dense.detach().flatten()).view(torch.uint8).numpy().tobytes(),
+            ]
         if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
             return [f"{value.dtype}{value.shape}".encode(), value.tobytes()]
         if isinstance(value, (set, frozenset)):
@@ -180,7 +172,7 @@ class _Digests:
         return [self.of(item, depth) for item in _contents(value)]
 
 
-def _contents(value: Any) -> list[Any]:
+def _contents(value: object) -> list[object]:
     if isinstance(value, (tuple, list)):
         return list(value)
     if isinstance(value, (type, types.ModuleType)):
@@ -200,7 +192,7 @@ def _contents(value: Any) -> list[Any]:
     return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
 
 
-def _cell_contents(cell: types.CellType) -> Any:
+def _cell_contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:

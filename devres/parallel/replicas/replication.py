@@ -1,0 +1,172 @@
+"""Makes replicas: shallow copies of the modules, then their tensors, then rebound references."""
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from devres.core.devices import resolve
+from devres.parallel.replicas import _torch, tensors
+from devres.parallel.replicas.cycles import Member, ReplicaCycles, on_cycles
+from devres.parallel.replicas.layouts import Attributes, Layouts
+from devres.parallel.replicas.rebind import Copies, Rebinder
+from devres.parallel.replicas.search import Inventory, References, searched_attributes
+
+M = TypeVar("M", bound=nn.Module)
+Device = int | str | torch.device
+
+
+def replicate(module: M, devices: Sequence[Device], detach: bool = False) -> list[M]:
+    """Like `torch.nn.parallel.replicate`, with references rebound.
+
+    Whatever in a module's attributes or hooks leads to one of the model's own modules, parameters
+    or buffers leads, in a replica, to that replica's. Only the objects on the way are copied. The
+    rest is shared with the original, which is not changed.
+
+    Args:
+        module: the model, with its parameters and buffers on `devices[0]`.
+        devices: the accelerator of each replica.
+        detach: if true, no gradient flows from the replicas to the original.
+
+    Raises:
+        TypeError: if an object on the way cannot be copied. The message gives its path.
+    """
+    targets = [resolve(device, "replicate", by_index=True) for device in devices]
+    if any(target.type == "cpu" for target in targets):
+        raise ValueError("replicate copies between accelerators. For the CPU, use devres.Pool.")
+    replication = Replication(module, targets)
+    return replication.broadcast(detach, "devices[0]") if targets else []
+
+
+def require_on_device(module: nn.Module, device: torch.device, called: str) -> None:
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if tensor.device != device:
+            raise RuntimeError(
+                f"module must have its parameters and buffers on device {device} ({called}) but "
+                f"found one of them on device: {tensor.device}. That is {name!r}; call "
+                f"module.to('{device}') first."
+            )
+
+
+class Replication(Generic[M]):
+    """Searches a model, after which `broadcast` or `private_copies` completes its replicas.
+
+    Replicas that refer to themselves are added to `cycles`, which frees them once they are dropped.
+    """
+
+    def __init__(
+        self, model: M, devices: Sequence[torch.device], cycles: ReplicaCycles | None = None
+    ) -> None:
+        self._model, self._devices, self._cycles = model, devices, cycles
+        self._inventory = Inventory(model)
+        self._layouts = Layouts()
+        self._replicas: dict[int, list[nn.Module]] = {}
+        # A class that makes its own replicas may give each one different attributes, so the search
+        # starts from those replicas. For each, this has its original's id and its index.
+        self._custom: dict[int, tuple[int, int]] = {}
+        roots = []
+        for path, module in self._inventory.modules:
+            sources = [module]
+            if _torch.replicates_itself(module):
+                sources = replicas = [_ask_for_replica(path, module) for _ in devices]
+                self._custom.update((id(r), (id(module), i)) for i, r in enumerate(replicas))
+            else:
+                replicas = _torch.blank_replicas(module, len(devices))
+            self._replicas[id(module)] = replicas
+            self._copy_slots(module, replicas)
+            roots += [(path, each, found) for each in sources if (found := self._attributes(each))]
+        self.references = References(roots, self._inventory.owned, self._layouts, self._custom)
+
+    def broadcast(self, detach: bool, first_is_called: str) -> list[M]:
+        """Replicas of a model that is on the first device, to which their gradients flow."""
+        own, first = self._inventory.tensors, self._devices[0]
+        if any(tensor.device != first for tensor in own):
+            require_on_device(self._model, first, first_is_called)
+        return self._complete(tensors.broadcast(own, self._devices, detach))
+
+    def private_copies(self) -> list[M]:
+        """Replicas without gradients that share no tensor with the model, wherever that is."""
+        return self._complete(tensors.private_copies(self._inventory.tensors, self._devices))
+
+    def _copy_slots(self, module: nn.Module, replicas: list[nn.Module]) -> None:
+        layout = self._layouts.of_module(module)
+        for replica in replicas if layout.fields else ():
+            values = layout.read(module) | layout.read(replica)
+            layout.write(
+                replica, [(slot, values[slot]) for slot in layout.fields if slot in values]
+            )
+
+    def _attributes(self, module: nn.Module) -> Attributes:
+        layout = self._layouts.of_module(module)
+        found = searched_attributes(layout.read(module) if layout.fields else vars(module))
+        return _torch.attributes_to_rebind(module, found) if found else found
+
+    def _complete(self, tensor_copies: list[list[Tensor]]) -> list[M]:
+        inventory, references = self._inventory, self.references
+        rebinder = Rebinder(references)
+        roots = [references.nodes[key] for key in references.leading & references.root_paths.keys()]
+        circular = self._circular(rebinder) if self._cycles and references.reached else set()
+        # Attributes of the tensors themselves, such as `weight.scale`.
+        marked = [
+            (tensor, attributes)
+            for tensor, copy in zip(inventory.tensors, tensor_copies[0], strict=True)
+            if (attributes := _torch.attributes_for_copies(tensor, copy.requires_grad))
+        ]
+        all_copies: list[Copies] = []
+        for index, row in enumerate(tensor_copies):
+            copies: Copies = {key: replicas[index] for key, replicas in self._replicas.items()}
+            copies.update(zip(map(id, inventory.tensors), row, strict=True))
+            rebinder.copy_into(copies)
+            for tensor, attributes in marked:
+                if (copy := copies[id(tensor)]) is not tensor:
+                    copy.__dict__.update({n: copies.get(id(v), v) for n, v in attributes.items()})
+            if rebinder.held_weakly:
+                kept = [copies[key] for key in rebinder.held_weakly]
+                vars(copies[id(self._model)])["_devres_weak_targets"] = kept
+            all_copies.append(copies)
+        for _, module in inventory.modules:
+            _torch.register(module, all_copies)
+
+        for index, copies in enumerate(all_copies):
+            names = {key: tuple(node.attributes) for key, node in rebinder.nodes.items()}
+            for root in roots:
+                key, own_index = self._custom.get(id(root.obj), (id(root.obj), index))
+                if own_index == index:
+                    new = {n: copies[id(v)] for n, v in root.attributes.items() if id(v) in copies}
+                    root.layout.write(copies[key], _torch.put_in_script(copies[key], new).items())
+                    names[key] = tuple(new)
+            if self._cycles:
+                self._cycles.add(
+                    [self._member(copies[key], names.get(key, ())) for key in circular]
+                )
+        return [copies[id(self._model)] for copies in all_copies]
+
+    def _member(self, copy: object, names: tuple[object, ...]) -> Member:
+        layout = self._layouts[type(copy)]
+        assert layout is not None
+        return Member(copy, layout, names)
+
+    def _circular(self, rebinder: Rebinder) -> set[int]:
+        """The originals whose copies will refer to each other in circles."""
+        edges = [edge for edge in self.references.reached if edge[1] in self._replicas]
+        edges += [(holder, key) for key, node in rebinder.nodes.items() for holder in node.holders]
+        edges += [(original, key) for key, (original, _) in self._custom.items()]
+        for _, module in self._inventory.modules:
+            edges += [(id(module), id(child)) for child in _torch.registered(module)[0].values()]
+        return on_cycles(edges) - self._custom.keys()
+
+
+def _ask_for_replica(path: str, module: nn.Module) -> nn.Module:
+    name = f"{path or 'the model'!r} ({type(module).__name__})"
+    try:
+        replica = _torch.ask_for_replica(module)
+    except Exception as error:
+        error.add_note(f"Raised while replicating {name}.")
+        raise
+    if vars(replica) is vars(module):
+        raise TypeError(
+            f"Cannot replicate {name}: its _replicate_for_data_parallel returns the original. "
+            "Start from super()._replicate_for_data_parallel()."
+        )
+    return replica

@@ -1,0 +1,124 @@
+"""Warns when replicas store results in a place that they all share.
+
+A dict that does not lead to the model is not copied, so after a hook's `self.features["a"] = y` a
+forward may read what another replica wrote. Copying the dict would be no cure: programs rely on
+finding the results in the original. So shared objects are compared with what they held before.
+"""
+
+import gc
+import threading
+import warnings
+from collections.abc import Sequence
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from devres.core.resource import DeviceResource
+from devres.parallel.replicas.layouts import Attributes, instance_dict
+from devres.parallel.replicas.search import Node, References, attribute_name, is_ours, item_name
+
+# Anything longer is a table or a log, and comparing it after each batch would take too long.
+_LONGEST = 256
+
+
+class SharedWrites:
+    """Watches the objects that replicas on `devices` share. Paths in `warned` are not repeated."""
+
+    def __init__(
+        self, references: References, devices: Sequence[torch.device], warned: set[str]
+    ) -> None:
+        self._references, self._warned = references, warned
+        self._distinct_devices = devices if len(set(devices)) == len(devices) else ()
+        shared = references.nodes.keys() - references.leading - references.root_paths.keys()
+        self._remember([references.nodes[key] for key in shared] if len(devices) > 1 else [])
+
+    def warn(self) -> None:
+        """Name each object in which a result has been stored since the last call."""
+        now = gc.get_referents(*self._holders)
+        if len(now) == len(self._held) and all(map(is_, now, self._held)):
+            return
+        earlier = self._entries
+        self._remember([node for node, _ in self._watched])
+        for key, (items, attributes) in self._entries.items():
+            old_items, old_attributes = earlier[key]
+            places = [item_name(k) for k in self._contested(old_items, items, float)]
+            places += [f".{attribute_name(n)}" for n in self._contested(old_attributes, attributes)]
+            if places:
+                self._warn_of(self._references.nodes[key], places[0])
+
+    def _remember(self, nodes: list[Node]) -> None:
+        self._watched: list[tuple[Node, type | None]] = []
+        # One call of `get_referents` on these shows whether anything has changed.
+        self._holders: list[object] = []
+        for node in nodes:
+            obj, layout = node.obj, node.layout
+            base: Any = next((each for each in (dict, list) if issubclass(type(obj), each)), None)
+            if base.__len__(obj) <= _LONGEST if base else layout.has_dict or layout.fields:
+                self._holders += [obj, instance_dict(obj)] if layout.has_dict else [obj]
+                self._watched.append((node, base))
+        self._held = gc.get_referents(*self._holders)
+        self._entries = {
+            id(node.obj): (_items(node.obj, base), node.layout.read(node.obj))
+            for node, base in self._watched
+        }
+
+    def _contested(self, old: Attributes, new: Attributes, *also: type) -> list[object]:
+        """The keys under which one replica may find another's result.
+
+        A new entry under a number is how results are collected, so it counts only once it is
+        overwritten. A name counts at once, since the first batch may already have been mixed up.
+        """
+        return [
+            key
+            for key, value in new.items()
+            if value is not old.get(key)
+            and (
+                _holds_result(value, (tuple, list), also)
+                if key in old
+                else isinstance(key, str) and _holds_result(value, (tuple,), ())
+            )
+            and not self._tells_replicas_apart(key, value)
+        ]
+
+    def _tells_replicas_apart(self, key: object, value: object) -> bool:
+        if isinstance(key, tuple):
+            return any(self._tells_replicas_apart(part, value) for part in key)
+        if isinstance(key, str | torch.device):
+            return any(str(device) in str(key) for device in self._distinct_devices)
+        if isinstance(key, int):
+            is_device = isinstance(value, torch.Tensor) and value.device.index == key
+            is_thread = any(key in (each.ident, each.native_id) for each in threading.enumerate())
+            return is_thread or (is_device and bool(self._distinct_devices))
+        return isinstance(key, nn.Module | threading.Thread)
+
+    def _warn_of(self, node: Node, place: str) -> None:
+        holders = [type(each.obj) for each in self._references.ancestry(id(node.obj))]
+        path = self._references.path(id(node.obj))
+        # What `build` memoises in its resource is meant for all replicas.
+        if path in self._warned or any(
+            issubclass(c, DeviceResource) or is_ours(c) for c in holders
+        ):
+            return
+        self._warned.add(path)
+        warnings.warn(
+            f"A replica stored a result in {path}{place}, but all replicas share this "
+            f"{type(node.obj).__name__}, so one that reads it back may get another batch's. Assign "
+            "a new one at the start of forward, as in `self.features = {}`, which gives each "
+            "replica its own. To collect results, return them or append them to a list.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _items(obj: Any, base: type | None) -> Attributes:
+    if base is None:
+        return {}
+    return dict(list(dict.items(obj)) if base is dict else enumerate(list.copy(obj)))
+
+
+def _holds_result(value: Any, containers: tuple[type, ...], also: tuple[type, ...]) -> bool:
+    values = value if type(value) in containers else (value,)
+    return any(isinstance(each, (torch.Tensor, np.ndarray, *also)) for each in values)
