@@ -69,3 +69,15 @@ def test_ddps_buffer_sync_is_followed_despite_version_checks(one_rank, device):
         y.sum().backward()
         assert y.tolist() == [2 * factor] * 8
     assert total(model, "builds") == 2
+
+
+def test_without_the_buffer_sync_version_checks_compare_nothing(double, one_rank, device):
+    setting = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
+    launches = {}
+    for syncs in True, False:
+        wrapper = DistributedDataParallel(Scaled().to(device), [device], **{setting: syncs})
+        for _ in range(3):
+            before = double.calls("cuLaunchKernel")
+            wrapper(torch.ones(8, device=device)).sum().backward()
+        launches[syncs] = double.calls("cuLaunchKernel") - before
+    assert launches == {True: 1, False: 0}
