@@ -303,3 +303,25 @@ def outside_kernel() -> Iterator[None]:
 
 def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(reason)
+
+
+# For the NUFFT's points
+
+Conversion = Callable[[Tensor], Tensor]
+
+
+class AmendedModule(nn.Module):
+    """A module that has a say in what `.to()`, its kin and `load_state_dict` do to its tensors."""
+
+    def _amend(self, convert: Conversion) -> Conversion:
+        raise NotImplementedError
+
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
+        return super()._apply(self._amend(fn), recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._before_loading(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)

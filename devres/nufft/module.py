@@ -1,5 +1,6 @@
 """The NUFFT as a module that owns its points and plans."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,18 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from devres.nufft import checks, density, entry, transforms
+from devres import _torch
+from devres.nufft import checks, density, transforms
 from devres.nufft.checks import Settings, Shape
-from devres.nufft.operators import can_run_directly
 from devres.nufft.store import Store
-from devres.nufft.torch_private import AmendsConversions, Conversion, is_replica
 
 _POINT_DTYPES = (torch.float32, torch.float64)
 _LARGEST_EXACT_IN_FLOAT32 = 2**24
 _METHODS = ("auto", "toeplitz", "transforms")
 
 
-class Nufft(AmendsConversions):
+class Nufft(_torch.AmendedModule):
     """The operator A with (A x)_j = Σ_n x_n exp(sign·i·k_j·(n - N//2)), on any device.
 
     Plans are built on first use where the data is, and follow every edit of the points.
@@ -67,7 +67,7 @@ class Nufft(AmendsConversions):
         if not isinstance(points, Tensor):  # through NumPy, which keeps Python's floats double
             points = torch.as_tensor(np.array(points))
         checks.check_points(points, len(self.shape))
-        reach = 0.0
+        reach = math.inf
         if _has_values(points):
             reach = checks.check_finite(points)
             self.plans.doubt_unit(settings, reach, points.shape[-1])
@@ -80,7 +80,8 @@ class Nufft(AmendsConversions):
             self.points = points
             return
         if points.dtype not in _POINT_DTYPES:
-            points = points.float() if reach < _LARGEST_EXACT_IN_FLOAT32 else points.double()
+            is_exact = points.is_floating_point() or reach < _LARGEST_EXACT_IN_FLOAT32
+            points = points.float() if is_exact else points.double()
         self.register_buffer("points", points, persistent=persistent)
 
     def forward(
@@ -125,22 +126,9 @@ class Nufft(AmendsConversions):
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
         settings, points, plans = self._settings(), self.points, self.plans
         x = self._checked_images(settings, x, points, weights, maps, basis)
-        points = checks.storable(points, x.device)
-        weights = None if weights is None else checks.storable(weights, x.device)
-        basis = None if basis is None else checks.storable(basis, x.device)
-        is_plain = basis is None and settings.periods is None and points.ndim < 3
-        if method == "transforms" or not is_plain or (weights is not None and weights.ndim > 1):
-            y = transforms.forward(plans, settings, x, points, maps, basis)
-            y = y if weights is None else y * transforms.aligned(weights, y)
-            return transforms.adjoint(plans, settings, y, points, maps, basis)
-        if torch.compiler.is_compiling():
-            from devres.nufft import compiled
-
-            plain = tuple(settings)[:6]
-            return compiled.normal(
-                plans.handle, plans.trusts_versions, plain, x, points, weights, maps
-            )
-        return entry.normal(plans, plans.trusts_versions, settings, x, points, weights, maps)
+        y = transforms.forward(plans, settings, x, points, maps, basis)
+        y = y if weights is None else y * transforms.aligned(weights, y)
+        return transforms.adjoint(plans, settings, y, points, maps, basis)
 
     def density_weights(self, iterations: int = 20) -> Tensor:
         """Positive weights `(..., M)` with which `adjoint(weights * y)` comes near to inverting A.
@@ -228,7 +216,7 @@ class Nufft(AmendsConversions):
 
     def _refuse_split(self, leading: Shape, whose: str, batch: Shape) -> None:
         """A replica's share of one frame would otherwise broadcast against all frames' points."""
-        if leading and batch and leading[0] not in (1, batch[0]) and is_replica(self):
+        if leading and batch and leading[0] not in (1, batch[0]) and _torch.is_replica(self):
             raise ValueError(
                 f"This Nufft is a replica, with {whose} for {leading[0]} frames but data for "
                 f"{batch[0]}: DataParallel and Pool split a model's inputs, and copy its buffers "
@@ -237,7 +225,7 @@ class Nufft(AmendsConversions):
                 "frames, expand it."
             )
 
-    def _amend(self, convert: Conversion) -> Conversion:
+    def _amend(self, convert: _torch.Conversion) -> _torch.Conversion:
         """What `.to()` and its kin do to this module's tensors, of which the points are special."""
         stored = [self.points]
         if nn.utils.parametrize.is_parametrized(self, "points"):
@@ -283,10 +271,13 @@ class Nufft(AmendsConversions):
 
 
 def _has_values(value: object) -> bool:
-    return isinstance(value, Tensor) and can_run_directly(value) and not value.is_meta
+    """Whether it is a tensor that can be read now, unlike one that a tracer or transform holds."""
+    if not isinstance(value, Tensor) or torch.compiler.is_compiling():
+        return False
+    return _torch.has_own_memory(value) and not value.is_meta and not _torch.is_watched()
 
 
-def _convert_points(points: Tensor, convert: Conversion) -> Tensor:
+def _convert_points(points: Tensor, convert: _torch.Conversion) -> Tensor:
     """Keep them real and at least float32: half precision would move them silently."""
     try:
         converted = convert(points)

@@ -101,7 +101,7 @@ def _recipe(
         fft_order=settings.fft_order,
         batch=1 if backend.any_batch else batch,
         threads=threads if on_cpu else 1,
-        periods=None,
+        periods=settings.periods,
     )
 
 

@@ -1,24 +1,16 @@
-"""The resources behind one `Nufft` or the functions, and how a compiled graph finds them."""
+"""The resources behind one `Nufft`, or behind the functions."""
 
-import itertools
 import warnings
-import weakref
-from collections import defaultdict
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from devres.nufft.checks import Settings, likely_unit
-from devres.nufft.toeplitz import History, NormalTallies, ToeplitzKernels
-from devres.nufft.transform import NufftPlans
+from devres.nufft.checks import Settings, Shape, likely_unit
+from devres.nufft.plan import NufftPlans
+from devres.nufft.toeplitz import NormalTallies, ToeplitzKernels
 from devres.nufft.workspace import ToeplitzWorkspaces
-
-_numbers = itertools.count(1)
-_stores: "weakref.WeakValueDictionary[int, Store]" = weakref.WeakValueDictionary()
+from devres.operator import PlanOwner
 
 
-class Store(nn.Module):
+class Store(PlanOwner):
     """Every plan in it is keyed on the points, so the wrong store costs time and nothing else.
 
     Saved models name this class. Its saved state is settings alone, so that the resources
@@ -32,14 +24,7 @@ class Store(nn.Module):
         self.kernels = ToeplitzKernels()
         self.workspaces = ToeplitzWorkspaces()
         self.source_check = source_check
-        self._doubted: set[tuple[str, tuple[int, ...]]] = set()
-        self.history: defaultdict[torch.device, History] = defaultdict(History)
-
-        # torch.compile would specialise on an int, and so recompile for each module; a tensor
-        # is an input of the graph. Replicas inherit the handle, as they do the plans.
-        self.number = next(_numbers)
-        self.handle = handle_for(self.number)
-        _stores[self.number] = self
+        self._doubted: set[tuple[str, Shape]] = set()
 
     @property
     def source_check(self) -> str:
@@ -49,7 +34,6 @@ class Store(nn.Module):
     def source_check(self, value: Any) -> None:
         for resource in self.transforms, self.tallies, self.kernels:
             resource.source_check = value
-        self.trusts_versions = value == "version"
 
     def doubt_unit(self, settings: Settings, reach: float, count: int) -> None:
         """Warn, once for each grid, if points that reach this far are unlikely to be radians."""
@@ -67,24 +51,20 @@ class Store(nn.Module):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        limits = {name: resource.max_plans for name, resource in self.named_children()}
-        return {"source_check": self.source_check, "max_plans": limits, "training": self.training}
+        settings = {name: vars(resource) for name, resource in self.named_children()}
+        limits = {name: own["max_plans"] for name, own in settings.items() if "max_plans" in own}
+        return {"source_check": self.source_check, "limits": limits, "training": self.training}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Store.__init__(self, state["source_check"])
         self.train(state["training"])
-        for name, resource in self.named_children():
-            resource.max_plans = state["max_plans"].get(name, resource.max_plans)
-
-
-def handle_for(number: int) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(number, device="cpu")
-
-
-def find_store(handle: Tensor | None) -> Store:
-    """Without a handle, or once its module is gone, the store that the functions share."""
-    return SHARED if handle is None else _stores.get(int(handle), SHARED)
+        limits = state.get("limits")
+        if (
+            limits is None
+        ):  # the first release also saved its default, which no user had set
+            limits = {name: limit for name, limit in state["max_plans"].items() if limit != 16}
+        for name, limit in limits.items():
+            self.get_submodule(name).max_plans = limit
 
 
 SHARED = Store()

@@ -16,7 +16,7 @@ from torch import Tensor
 import devres
 from devres.nufft import host
 from devres.nufft.recipe import Recipe
-from devres.nufft.settings import check_finite
+from devres.nufft.checks import check_finite
 from devres.nufft.transform import Transform, is_out_of_memory
 
 # Errors on the doubled grid are relative to the operator's norm. A result may be far smaller, as

@@ -1,13 +1,27 @@
-"""The three transforms, with coil maps and a basis, for arguments that have been checked."""
+"""The three transforms and their derivatives, for arguments that have been checked.
+
+Coil maps, a basis and the leading axes of the points are ordinary torch code around one call of
+`devres.operator.apply`. That differentiates by the data itself, and by the points through the
+rules here, which are written in further transforms on the same plan.
+"""
 
 import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from devres.nufft import entry
-from devres.nufft.checks import Settings, in_radians, storable
-from devres.nufft.store import Store
+import devres
+from devres.core import frozen_inputs
+from devres.nufft import host
+from devres.nufft.checks import Settings, Shape, storable
+from devres.nufft.plan import Recipe, Transform, recipe_for
+from devres.nufft.store import SHARED, Store
+from devres.operator import Frozen, FrozenCall, LinearMap, Tensors, apply
+
+_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 def forward(
@@ -58,9 +72,6 @@ def _like(factor: Tensor, data: Tensor) -> Tensor:
     return factor.to(dtype).to(data.device)
 
 
-_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
-
-
 def aligned(factor: Tensor, samples: Tensor) -> Tensor:
     """One number for each point, `(*leading, M)`, made ready to multiply `samples`."""
     between = [1] * (samples.ndim - factor.ndim)
@@ -89,43 +100,146 @@ def transform(
     targets: Tensor | None = None,
 ) -> Tensor:
     """Each leading axis of the points has the size of the data's, or size 1."""
-    points = storable(points, data.device)
-    targets = None if targets is None else storable(targets, data.device)
-    leading = points.shape[:-2]
-    if not leading:
-        return _transform(store, settings, kind, data, points, targets)
+    tensors = {"points": storable(points, data.device)}
+    if targets is not None:
+        tensors["targets"] = storable(targets, data.device)
+    linear_map = NufftType3(*settings) if kind == 3 else NufftType2(*settings)
+    if points.ndim < 3:
+        return apply(linear_map, store, data, tensors, kind == 1)
     # A plan takes one axis of sets of points, first. Axes that share their points go behind it.
-    paired = [axis for axis, size in enumerate(leading) if size != 1]
+    paired = [axis for axis, size in enumerate(points.shape[:-2]) if size != 1]
     front = list(range(len(paired)))
     data = data.movedim(paired, front)
     sets, rest = data.shape[: len(paired)], data.shape[len(paired) :]
-    data = data.reshape(math.prod(sets), *rest)
-    result = _transform(store, settings, kind, data, points, targets)
+    result = apply(linear_map, store, data.reshape(math.prod(sets), *rest), tensors, kind == 1)
     return result.reshape(*sets, *result.shape[1:]).movedim(front, paired)
 
 
-def _transform(
-    store: Store,
-    settings: Settings,
-    kind: int,
-    data: Tensor,
-    points: Tensor,
-    targets: Tensor | None,
-) -> Tensor:
-    if settings.periods is not None:
-        points = in_radians(points, settings.periods)
-    if points.ndim > 3:
-        points, targets = points.flatten(0, -3), None if targets is None else targets.flatten(0, -3)
-    if torch.compiler.is_compiling():
-        from devres.nufft import compiled
+@dataclass(frozen=True)
+class _NufftMap(LinearMap):
+    """The fields are those of `Settings`. Exported graphs hold them, and the subclasses' names."""
 
-        plain = tuple(settings)[:6]
-        if targets is not None:
-            return compiled.type3(None, plain, data, points, targets)
-        return compiled.transform(store.handle, store.trusts_versions, plain, kind, data, points)
-    if targets is not None:
-        return entry.type3(store, settings, data, points, targets)
-    return entry.transform(store, store.trusts_versions, settings, kind, data, points)
+    eps: float | None
+    sign: int
+    fft_order: bool
+    norm: str | None
+    backend: str
+    periods: tuple[float, ...] | None
+    doubts_unit: bool
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**vars(self))
+
+    @abstractmethod
+    def item_shapes(self, tensors: Tensors) -> tuple[Shape, Shape]:
+        """Of one input and one output."""
+
+    @abstractmethod
+    def kind(self, adjoint: bool) -> int:
+        """The type of transform that serves this direction."""
+
+    @abstractmethod
+    def arguments(self, adjoint: bool) -> tuple[str, ...]:
+        """The names of the tensors that its plan is built from, in order."""
+
+    def result_shape(self, x: Tensor, tensors: Tensors, adjoint: bool) -> Shape:
+        before, after = self.item_shapes(tensors)[:: -1 if adjoint else 1]
+        return (*x.shape[: -len(before)], *after)
+
+    def freeze(
+        self, owner: Store, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
+    ) -> Frozen:
+        return _Leases(self, owner, x, tensors, adjoint, for_backward)
+
+    def default_owner(self) -> Store:
+        return SHARED
+
+    def vmap_axis(self, tensors: Tensors) -> int:
+        return 1 if tensors["points"].ndim > 2 else 0
+
+
+class NufftType2(_NufftMap):
+    """Type 1 is its adjoint.
+
+    With n_a the mode numbers along axis a, the derivative of (A x)_j by the coordinate k_aj, in
+    radians, is sign·i·A(n_a x)_j.
+    """
+
+    def item_shapes(self, tensors: Tensors) -> tuple[Shape, Shape]:
+        return self.shape, (tensors["points"].shape[-1],)
+
+    def kind(self, adjoint: bool) -> int:
+        return 1 if adjoint else 2
+
+    def arguments(self, adjoint: bool) -> tuple[str, ...]:
+        return ("points",)
+
+    def derivative(self, call: FrozenCall, x: Tensor, tangents: Tensors) -> Tensor:
+        terms = [
+            _row(tangents["points"], axis, slope) * slope
+            for axis, slope in enumerate(self._slopes(call, x))
+        ]
+        return sum(terms[1:], terms[0]) * (self.sign * 1j)
+
+    def gradients(self, call: FrozenCall, x: Tensor, y: Tensor, names: Sequence[str]) -> Tensors:
+        return {"points": _gradient(self.sign, y, self._slopes(call, x), call.tensors["points"])}
+
+    def _slopes(self, call: FrozenCall, x: Tensor) -> Iterator[Tensor]:
+        """One transform for each axis, rather than one of a stack, reuses the forward's plan."""
+        for axis, numbers in enumerate(mode_numbers(self.settings, x)):
+            if self.periods is not None:
+                numbers = numbers * (2 * math.pi / self.periods[axis])
+            yield call.apply(x * numbers, False)
+
+
+class NufftType3(_NufftMap):
+    """The derivatives are those of type 2, with the other set's coordinates for mode numbers."""
+
+    def item_shapes(self, tensors: Tensors) -> tuple[Shape, Shape]:
+        return (tensors["points"].shape[-1],), (tensors["targets"].shape[-1],)
+
+    def kind(self, adjoint: bool) -> int:
+        return 3
+
+    def arguments(self, adjoint: bool) -> tuple[str, ...]:
+        return ("targets", "points") if adjoint else ("points", "targets")
+
+    def derivative(self, call: FrozenCall, x: Tensor, tangents: Tensors) -> Tensor:
+        # The phase is targets·points, so each tangent takes the place of its own factor.
+        terms = []
+        for name, tangent in tangents.items():
+            factors = {**call.tensors, name: tangent}
+            for axis in range(torch.atleast_2d(tangent).shape[-2]):
+                inner = call.apply(x * _row(factors["points"], axis, x), False)
+                terms.append(_row(factors["targets"], axis, inner) * inner)
+        return sum(terms[1:], terms[0]) * (self.sign * 1j)
+
+    def gradients(self, call: FrozenCall, x: Tensor, y: Tensor, names: Sequence[str]) -> Tensors:
+        points, targets = call.tensors["points"], call.tensors["targets"]
+        axes, found = range(torch.atleast_2d(points).shape[-2]), {}
+        if "targets" in names:
+            slopes = (call.apply(x * _row(points, axis, x), False) for axis in axes)
+            found["targets"] = _gradient(self.sign, y, slopes, targets)
+        if "points" in names:
+            slopes = (call.apply(y * _row(targets, axis, y), True) for axis in axes)
+            found["points"] = _gradient(-self.sign, x, slopes, points)
+        return found
+
+
+def _row(points: Tensor, axis: int, values: Tensor) -> Tensor:
+    """The coordinates along one axis, shaped to multiply values at those points."""
+    row = points.select(-2, axis) if points.ndim > 1 else points
+    return aligned(row.flatten(0, -2) if points.ndim > 2 else row, values)
+
+
+def _gradient(sign: int, values: Tensor, slopes: Iterable[Tensor], points: Tensor) -> Tensor:
+    """Re(conj(values) · sign·i · slope) for each axis, summed over the batch."""
+    batch = tuple(range(1 if points.ndim > 2 else 0, values.ndim - 1))
+    conjugate = values.conj().resolve_conj()
+    products = (conjugate * slope for slope in slopes)
+    rows = [product.sum(batch) if batch else product for product in products]
+    return (torch.stack(rows, -2).imag * -sign).reshape(points.shape).to(points.dtype)
 
 
 def mode_numbers(settings: Settings, like: Tensor) -> list[Tensor]:
@@ -138,3 +252,79 @@ def mode_numbers(settings: Settings, like: Tensor) -> list[Tensor]:
         trailing = [1] * (len(settings.shape) - axis - 1)
         numbers.append((indices - size // 2).to(like.dtype).view(size, *trailing))
     return numbers
+
+
+class _Leases(Frozen):
+    """The plans of one call, for the points as they were then.
+
+    A library may need another plan for the way back. That one is leased at once too, and built
+    only if it is used, because the cache recognises the user's own tensor without comparing it,
+    and updates the plan when that tensor is edited. Any later lease is taken on the snapshots.
+    """
+
+    def __init__(
+        self,
+        linear_map: _NufftMap,
+        store: Store,
+        x: Tensor,
+        tensors: Tensors,
+        adjoint: bool,
+        for_backward: bool,
+    ) -> None:
+        self._map, self._store, self._settings = linear_map, store, linear_map.settings
+        self._item_shapes = linear_map.item_shapes(tensors)
+        self._sets = math.prod(tensors["points"].shape[:-2])
+        self._leases: dict[Recipe, devres.Lease[Transform]] = {}
+        self._names = linear_map.arguments(adjoint)  # of the first lease's tensors
+        self._live: Tensors | None = tensors
+        if batch := self._batch(x, adjoint):
+            self._lease(x, adjoint, batch)
+            if for_backward:
+                self._lease(x, not adjoint, batch)
+            self._live = None
+
+    def tensors(self) -> Tensors:
+        if self._live is not None:
+            return self._live
+        _, (_, *snapshots), _ = frozen_inputs(next(iter(self._leases.values())))
+        return dict(zip(self._names, snapshots, strict=True))
+
+    def compute(self, x: Tensor, adjoint: bool) -> Tensor:
+        before, after = self._item_shapes[:: -1 if adjoint else 1]
+        shape, batch = (*x.shape[: -len(before)], *after), self._batch(x, adjoint)
+        if not batch:
+            return x.new_zeros(shape)
+        with self._lease(x, adjoint, batch) as plan:
+            self._store.doubt_unit(self._settings, plan.reach, plan.points.shape[-1])
+            result = plan(self._map.kind(adjoint), _plain_values(x), shape)
+        return result if self._settings.norm is None else result.mul_(self._settings.scale)
+
+    def _batch(self, x: Tensor, adjoint: bool) -> int:
+        """The number of transforms for each set of points, or 0 if there is nothing to sum."""
+        before, after = self._item_shapes[:: -1 if adjoint else 1]
+        if 0 in after or not x.numel():
+            return 0
+        return x.numel() // (self._sets * math.prod(before))
+
+    def _lease(self, x: Tensor, adjoint: bool, batch: int) -> devres.Lease[Transform]:
+        kind, settings = self._map.kind(adjoint), self._settings
+        if kind == 3 and adjoint:
+            settings = settings._replace(sign=-settings.sign)
+        size = sum(map(math.prod, self._item_shapes))
+        recipe = recipe_for(kind, settings, x.dtype, x.device, batch, size)
+        if recipe not in self._leases:
+            tensors = self.tensors()
+            points = [tensors[name] for name in self._map.arguments(adjoint)]
+            self._leases[recipe] = self._store.transforms.use(x, recipe, *points)
+        return self._leases[recipe]
+
+
+def _plain_values(data: Tensor) -> Tensor:
+    """As libraries need them: contiguous, without history and without lazy conjugation."""
+    if data.requires_grad:
+        data = data.detach()
+    if data.is_contiguous() and not (data.is_conj() or data.is_neg()):
+        return data
+    if data.is_cpu:
+        host.require_memory(data.nbytes, "A contiguous copy of the data")
+    return data.contiguous().resolve_conj().resolve_neg()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from devres.nufft import Nufft, backends, type1, type2, type3
+from devres.nufft import Nufft, type1, type2, type3
 from tests.nufft.reference import direct_forward, error, random_data, random_points
 
 POINTS, X, Y = random_points(2, 30), random_data(6, 7), random_data(30)
@@ -137,23 +137,3 @@ def test_data_that_is_not_finite_gives_results_that_are_not(backend):
     nufft = op(backend=backend)
     for result in nufft(X * torch.nan), nufft.adjoint(Y * torch.inf), nufft.normal(X * torch.inf):
         assert not result.isfinite().any()
-
-
-@pytest.fixture
-def uninstall(monkeypatch, forget_choices):
-    def remove(*names):
-        for name in names:
-            monkeypatch.setitem(backends._outcomes, name, f"{name} is missing: pip install it.")
-        forget_choices()
-
-    return remove
-
-
-def test_a_missing_library_is_passed_over_or_named(uninstall):
-    uninstall("ducc0")
-    assert error(op()(X), direct_forward(POINTS, X, (6, 7))) < 2e-4
-    with pytest.raises(ImportError, match="ducc0 is missing"):
-        op(backend="ducc0")(X)
-    uninstall("finufft")
-    with pytest.raises(ImportError, match=r"no NUFFT library.*pip install"):
-        op()(X)

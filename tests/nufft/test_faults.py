@@ -9,7 +9,7 @@ import devres
 from devres.nufft import Nufft, host
 from devres.nufft.convolution import layout_for
 from devres.nufft.recipe import recipe_for
-from devres.nufft.settings import Settings
+from devres.nufft.checks import Settings
 from devres.nufft.toeplitz import NormalTallies, ToeplitzKernels
 from devres.nufft.transform import NufftPlans
 from devres.nufft.workspace import ToeplitzWorkspaces

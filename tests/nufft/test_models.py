@@ -198,6 +198,24 @@ def test_a_change_of_unit_neither_rounds_the_points_nor_rebuilds_the_plan():
     assert total(op, "builds") == 1
 
 
+@pytest.mark.parametrize(("reach", "unit"), [(0.5, "cycles"), (32, "grid")])
+def test_points_that_look_like_another_unit_warn_once(reach, unit):
+    points, x = random_points(2, 200, reach=reach), random_data(11, 13)
+
+    def assigned_later():
+        op = Nufft(torch.zeros(2, 200), x.shape)
+        op.points = points
+        return op
+
+    makers = lambda: Nufft(points, x.shape), assigned_later, lambda: lambda x: type2(points, x)
+    for make in makers:
+        with pytest.warns(RuntimeWarning, match=f'unit="{unit}"') as caught:
+            transform = make()
+            results = [transform(x) for _ in range(3)]
+        assert len(caught) == 1
+        assert error(results[-1], direct_forward(points, x, x.shape)) < 2e-4
+
+
 @pytest.mark.parametrize(
     ("points", "unit"),
     [

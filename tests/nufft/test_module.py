@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import devres
-from devres.nufft import Nufft, backends, recipe, type1, type2
+from devres.nufft import Nufft, recipe, type1, type2
 from devres.nufft.store import SHARED
 from tests.nufft.reference import (
     direct_adjoint,
@@ -60,16 +60,6 @@ def test_the_result_is_where_the_data_is_wherever_the_points_are(devices):
     assert result.device == devices[2]
     assert error(op.points.grad, torch.autograd.grad(expected.abs().sum(), op.points)[0]) < 1e-3
     assert error(op.to(devices[1])(x), expected) < 2e-4
-
-
-def test_a_device_without_a_library_warns_once(devices, monkeypatch, forget_choices):
-    monkeypatch.setattr(backends, "_SIMULATED", None)
-    monkeypatch.setattr(backends, "_warned_device_types", set())
-    forget_choices()
-    with pytest.warns(RuntimeWarning, match="to the host") as caught:
-        for device in devices:
-            make()(random_data(*SHAPE).to(device))
-    assert len(caught) == 1
 
 
 def fused_step(op):

@@ -1,6 +1,7 @@
 """The points of a Nufft: how they are kept, saved and loaded, and in what precision."""
 
 import copy
+import math
 import warnings
 
 import numpy as np
@@ -10,7 +11,10 @@ from torch import nn
 
 from devres.nufft import Nufft, type1, type2, type3
 from tests.nufft.reference import (
+    dense_type3,
+    direct_adjoint,
     direct_forward,
+    direct_normal,
     error,
     random_data,
     random_points,
@@ -138,3 +142,32 @@ def test_whole_numbers_on_the_grid_give_the_fft():
     points = torch.cartesian_prod(*map(torch.arange, SHAPE)).T
     result = type2(points, X.cdouble(), unit="grid", fft_order=True, eps=1e-12)
     assert error(result, torch.fft.fftn(X.cdouble()).flatten()) < 2e-12
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+@pytest.mark.parametrize("learned", [False, True])
+def test_points_from_numpy_work_on_a_device_without_float64(mps, is_moved, learned):
+    array = np.random.default_rng(0).uniform(-0.5, 0.5, (2, COUNT))
+    op = Nufft(nn.Parameter(torch.tensor(array)) if learned else array, SHAPE, unit="cycles")
+    if is_moved:
+        state = op.state_dict()
+        nn.Sequential(op).to(mps).load_state_dict({"0.points": state["points"]})
+        assert (op.points.device, op.points.dtype) == (mps, torch.float32)
+    points, weights = torch.tensor(array, requires_grad=True), torch.rand(COUNT).double()
+    x, y, maps = X.to(mps), Y.to(mps), random_data(2, *SHAPE).cdouble()
+    radians = 2 * math.pi * points
+    cases = [
+        (op(x, maps=maps), direct_forward(radians, maps * X, SHAPE)),
+        (op.adjoint(y), direct_adjoint(radians, Y, SHAPE)),
+        (op.normal(x, weights=weights, maps=maps), direct_normal(radians, X, SHAPE, weights, maps)),
+        (op.density_weights(2), Nufft(radians, SHAPE).density_weights(2)),
+        (type3(op.points, y, op.points), dense_type3(points, points) @ Y.cdouble()),
+    ]
+    for result, expected in cases:
+        assert error(result, expected) < 2e-4
+        if learned:
+            (ours,) = torch.autograd.grad(result.abs().square().sum(), op.points)
+            (theirs,) = torch.autograd.grad(
+                expected.abs().square().sum(), points, retain_graph=True
+            )
+            assert error(ours, theirs) < 1e-3
