@@ -34,12 +34,15 @@ class Call:
     ) -> None:
         self.linear_map, self.names = linear_map, names
         self.owner = owner  # in a graph, its handle
+        self.names_read = names  # of the tensors whose values a computation still needs
 
     @property
     def is_frozen(self) -> bool:
         return self.frozen is not None or self.token is not None
 
     def apply(self, tensors: Sequence[Tensor], x: Tensor, adjoint: bool) -> Tensor:
+        if self.frozen is not None and _torch.are_ordinary(x, tensors):  # a plain backward pass
+            return self.run(x, self.read(tensors), adjoint)
         if _torch.is_old_vmapped(x):
             return _torch.through_old_vmap(lambda x: [self.apply(tensors, x, adjoint)], x)[0]
         if _drops_autograd_functions(x):
@@ -57,30 +60,26 @@ class Call:
             result = self.compute(x, tensors, adjoint)
         return result
 
-    @property
-    def names_read(self) -> Sequence[str]:
-        """The tensors whose values a computation takes from those that are passed."""
-        if not self.is_frozen:
-            return self.names
-        return [name for name in self.linear_map.unfrozen if name in self.names]
-
     def compute(self, x: Tensor, tensors: Sequence[Tensor], adjoint: bool) -> Tensor:
         """Below autograd: on the plan if nothing needs to see the call, else by the operator."""
-        read = [tensors[self.names.index(name)] for name in self.names_read]
+        read = self.read(tensors)
         if self.token is None and can_run(x, read):
             return self.run(x, read, adjoint)
         with _torch.below_autograd():
             result, token = self._record(x, tensors, read, adjoint)
         if self.for_backward and not self.is_frozen:
-            self.token = token
+            self.token, self.names_read = token, self._unfrozen_names()
         return result
 
     def run(self, x: Tensor, read: Sequence[Tensor], adjoint: bool) -> Tensor:
-        named = dict(zip(self.names_read, read, strict=True))
+        named = dict(zip(self.names_read, read, strict=True)) if read else {}
         if self.frozen is None:
             owner = self._find_owner()
             self.frozen = self.linear_map.freeze(owner, x, named, adjoint, self.for_backward)
-        return self.frozen.compute(x, adjoint, **{name: named[name] for name in self.names_read})
+            if named:
+                self.names_read = self._unfrozen_names()
+                named = {name: named[name] for name in self.names_read}
+        return self.frozen.compute(x, adjoint, **named)
 
     def derive(
         self, rule: Rule, varied: tuple[str, ...], data: Sequence[Tensor], tensors: Sequence[Tensor]
@@ -124,6 +123,14 @@ class Call:
         # The derivative of Aᴴ is the adjoint of that of A.
         zero = x.new_zeros(self.linear_map.result_shape(x, tensors, True))
         return pull_back(lambda v: [self.linear_map.derivative(call, v, tangents)], [zero], [x])
+
+    def _unfrozen_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name in self.linear_map.unfrozen)
+
+    def read(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if len(self.names_read) == len(tensors):
+            return tensors
+        return [tensors[self.names.index(name)] for name in self.names_read]
 
     def _find_owner(self) -> nn.Module:
         if not isinstance(self.owner, nn.Module):
@@ -186,12 +193,15 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     @_torch.never_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (grad,), (x, *saved) = grads, ctx.saved_tensors
-        call, tensors = ctx.call, [saved.pop(0) if t is None else t for t in ctx.tensors]
-        if torch.is_grad_enabled():
-            _check_histories(call.names, ctx.tensors, ctx.histories)
+        (grad,), call = grads, ctx.call
+        if call is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its plans have been "
+                "released. Pass retain_graph=True to the first backward()."
+            )
+        x, tensors = _saved(ctx) if ctx.tensors else (None, [])
         if _torch.is_last_backward():
-            del ctx.call, ctx.tensors  # so that a loss which is kept holds no plan
+            ctx.call = ctx.tensors = None  # so that a loss which is kept holds no plan
         if grad is None:
             return (None,) * (3 + len(tensors))
         by_data = call.apply(tensors, grad, not ctx.adjoint) if ctx.needs_input_grad[2] else None
@@ -236,13 +246,16 @@ class _ApplyUnderTransforms(_Apply):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.call, ctx.adjoint, x, *tensors = inputs
-        saved = [x if any(ctx.needs_input_grad[3:]) else None]
-        ctx.tensors, ctx.histories = tensors.copy(), [tensor.grad_fn for tensor in tensors]
-        # Saving the others would make backward raise after an edit that cannot affect it.
-        for index in sorted(map(ctx.call.names.index, ctx.call.names_read)):
-            saved.append(tensors[index])
-            ctx.tensors[index] = None
-        ctx.save_for_backward(*saved)
+        ctx.tensors = []
+        if tensors:
+            # Saving a frozen tensor would make backward raise after an edit that cannot affect it.
+            read = ctx.call.names_read
+            ctx.tensors = [
+                None if name in read else (tensor, tensor.grad_fn)
+                for name, tensor in zip(ctx.call.names, tensors, strict=True)
+            ]
+            is_learned = any(ctx.needs_input_grad[3:])
+            ctx.save_for_backward(x if is_learned else None, *ctx.call.read(tensors))
         ctx.save_for_forward(x, *tensors)
         ctx.set_materialize_grads(False)
 
@@ -267,12 +280,15 @@ def _item(tensor: Tensor, axis: int | None, index: int) -> Tensor:
     return tensor if axis is None else tensor.select(axis, index)
 
 
-def _check_histories(
-    names: Sequence[str], tensors: Sequence[Tensor | None], histories: Sequence[object]
-) -> None:
-    for name, tensor, history in zip(names, tensors, histories, strict=True):
-        if tensor is not None and tensor.grad_fn is not history:
+def _saved(ctx: Any) -> tuple[Tensor | None, list[Tensor]]:
+    """The data if a tensor needs a gradient, and the tensors."""
+    (x, *read), tensors = ctx.saved_tensors, []
+    for name, kept in zip(ctx.call.names, ctx.tensors, strict=True):
+        tensor, history = kept or (read.pop(0), None)
+        if kept and tensor.grad_fn is not history and torch.is_grad_enabled():
             raise RuntimeError(
                 f"An in-place operation changed the history of `{name}` after an operator used it, "
                 "so a derivative of its gradient would be wrong. Edit a clone instead."
             )
+        tensors.append(tensor)
+    return x, tensors

@@ -31,8 +31,11 @@ def apply(
         return compiled.apply(kind.__name__, fields, handle, names, adjoint, x, *values)
     if _torch.are_ordinary(x, tensors.values()):
         holder = linear_map.default_owner() if owner is None else owner
+        frozen = linear_map.freeze(holder, x, tensors, adjoint, False)
+        if not linear_map.unfrozen:
+            return frozen.compute(x, adjoint)
         unfrozen = {name: tensors[name] for name in linear_map.unfrozen if name in tensors}
-        return linear_map.freeze(holder, x, tensors, adjoint, False).compute(x, adjoint, **unfrozen)
+        return frozen.compute(x, adjoint, **unfrozen)
     return Call(linear_map, owner, tuple(tensors)).apply(tuple(tensors.values()), x, adjoint)
 
 

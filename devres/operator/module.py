@@ -1,5 +1,6 @@
 """`LinearOperator`: the class that users derive from, and the checks of what they pass to it."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -14,6 +15,7 @@ from devres.operator import exporting, user_map
 from devres.operator.dispatch import apply
 from devres.operator.handles import HANDLE, PlanOwner
 from devres.operator.linear_map import Tensors
+from devres.operator.user_map import UserMap
 
 Plan = TypeVar("Plan")
 
@@ -118,17 +120,23 @@ class LinearOperator(PlanOwner, DeviceResource[Plan]):
             x = x.to(dtype)
 
         tensors = _checked_keywords(self, keywords) if keywords else {}
+        settings = self.input_shape, self.output_shape, type(self).__name__
         if torch.compiler.is_dynamo_compiling():
             tensors = _registered_tensors(self) | tensors
-            described = user_map.describe(self, checks_tensors=torch.is_grad_enabled())
+            described = UserMap(*settings, checks_tensors=torch.is_grad_enabled())
             return apply(described, self, x, tensors, adjoint)
         if not tensors and (again := user_map.call_under_derivative(self, x)):
             return again(x, adjoint)
-        if torch.is_grad_enabled() or _torch.is_watched():
+        if _torch.is_watched():
             tensors = state_tensors(self) | tensors
             if torch.compiler.is_exporting() and (saved := exporting.save(self)):
-                return apply(user_map.describe(self, saved=saved), None, x, tensors, adjoint)
-        return apply(user_map.describe(self), self, x, tensors, adjoint)
+                return apply(UserMap(*settings, saved=saved), None, x, tensors, adjoint)
+        elif torch.is_grad_enabled():  # the fixed tensors need no place in the graph
+            tensors = {n: t for n, t in state_tensors(self).items() if t.requires_grad} | tensors
+        return apply(_cached_map(*settings), self, x, tensors, adjoint)
+
+
+_cached_map = functools.lru_cache(maxsize=256)(UserMap)
 
 
 def _registered_tensors(op: LinearOperator[Any]) -> Tensors:

@@ -25,12 +25,11 @@ _under_derivative: dict[int, tuple[torch.device, Callable[[Tensor, bool], Tensor
 class UserMap(LinearMap):
     output_shape: tuple[int, ...]
     name: str
-    checks_tensors: bool  # whether a tensor that was not passed may wrongly need a gradient
-    saved: exporting.Record | None
+    checks_tensors: bool = False  # whether one that needs a gradient may not have been passed
+    saved: exporting.Record | None = None
 
     def result_shape(self, x: Tensor, tensors: Tensors, adjoint: bool) -> Sequence[int]:
-        before, after = (self.shape, self.output_shape)[:: -1 if adjoint else 1]
-        return (*x.shape[: x.ndim - len(before)], *after)
+        return _result_shape(x, self.shape, self.output_shape, adjoint)
 
     def default_owner(self) -> nn.Module:
         if self.saved is not None:
@@ -115,12 +114,6 @@ class UserMap(LinearMap):
                 )
 
 
-def describe(
-    op: Any, checks_tensors: bool = False, saved: exporting.Record | None = None
-) -> UserMap:
-    return UserMap(op.input_shape, op.output_shape, type(op).__name__, checks_tensors, saved)
-
-
 def call_under_derivative(op: object, x: Tensor) -> Callable[[Tensor, bool], Tensor] | None:
     """Within `derivative`, `self(x)` repeats the call being differentiated, and needs no lookup."""
     device, apply = _under_derivative.get(id(op), (None, None))
@@ -149,53 +142,54 @@ class _FrozenOperator(Frozen):
 
     def compute(self, x: Tensor, adjoint: bool, /, **unfrozen: Tensor) -> Tensor:
         if not x.numel():
-            before, after = _shapes(self.view, adjoint)
-            return x.new_zeros((*x.shape[: x.ndim - len(before)], *after))
+            return x.new_zeros(_result_shape(x, self.view.input_shape, self.view.output_shape, adjoint))
         with self.lease as plan:
-            op = view_of(self.lease)
             if x.is_cpu and not _torch.is_autocast_on():
-                return _run(op, plan, x, adjoint)
+                return _run(view_of(self.lease), plan, x, adjoint)
             with devices.made_current(x.device), _torch.autocast_off():
-                return _run(op, plan, x, adjoint)
+                return _run(view_of(self.lease), plan, x, adjoint)
 
 
-def _shapes(op: Any, adjoint: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return (op.output_shape, op.input_shape) if adjoint else (op.input_shape, op.output_shape)
+def _result_shape(
+    x: Tensor, input_shape: tuple[int, ...], output_shape: tuple[int, ...], adjoint: bool
+) -> tuple[int, ...]:
+    before, after = (output_shape, input_shape) if adjoint else (input_shape, output_shape)
+    return (*x.shape[: x.ndim - len(before)], *after)
 
 
 def _run(op: Any, plan: object, x: Tensor, adjoint: bool) -> Tensor:
     """Copy the data in and the results out, since the library may overwrite or reuse either."""
-    method = op.rmatvec if adjoint else op.matvec
-    before, after = _shapes(op, adjoint)
-    batch, on_host = x.shape[: x.ndim - len(before)], op.arrays == "numpy"
-    device = devices.HOST if on_host else x.device
-    dtype = torch.float32 if on_host and x.dtype == torch.bfloat16 else x.dtype  # not in NumPy
-
-    source = x.detach() if x.requires_grad else x
-    data: Any = source.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    on_host, source = op.arrays == "numpy", x.detach() if x.requires_grad else x
+    # NumPy has no bfloat16.
+    is_moved = on_host and (not x.is_cpu or x.dtype == torch.bfloat16)
+    if is_moved:
+        source = source.cpu().float() if x.dtype == torch.bfloat16 else source.cpu()
+    data: Any = source.clone() if source.is_contiguous() else source.contiguous()
     if on_host:
         data = data.numpy()
-    out: Any = np.empty(batch + after, data.dtype) if on_host else data.new_empty(batch + after)
 
-    pairs = [(data, out)]
-    if op.batched or batch:
-        count = math.prod(batch)
-        items, results = data.reshape((count, *before)), out.reshape((count, *after))
-        pairs = [(items[i, ...], results[i, ...]) for i in range(count * (not op.batched))]
-        pairs = pairs or [(items, results)]
+    before, after = op.input_shape, op.output_shape
+    if adjoint:
+        before, after = after, before
+    batch = data.shape[: data.ndim - len(before)]
+    out: Any = np.empty(batch + after, data.dtype) if on_host else data.new_empty(batch + after)
+    if op.batched:
+        pairs = [(data.reshape((-1, *before)), out.reshape((math.prod(batch), *after)))]
+    elif batch:
+        pairs = [(data[*index, ...], out[*index, ...]) for index in np.ndindex(*batch)]
+    else:
+        pairs = [(data, out)]
+
+    method = op.rmatvec if adjoint else op.matvec
     for item, target in pairs:
         result = method(plan, item)
-        if type(result) is not type(target) or (result.dtype, result.shape) != (
-            target.dtype,
-            target.shape,
-        ):
+        is_alike = type(result) is type(target) and result.dtype == target.dtype
+        if not (is_alike and result.shape == target.shape):
             name = f"{type(op).__name__}.{'rmatvec' if adjoint else 'matvec'}()"
             result = _converted(name, result, tuple(target.shape), x, on_host)
         target[...] = result if on_host else result.detach()
-    if not on_host:
-        return out  # type: ignore[no-any-return]
-    out = torch.from_numpy(out)
-    return out if x.is_cpu and dtype == x.dtype else out.to(x.device, x.dtype)  # type: ignore[no-any-return]
+    results: Tensor = torch.from_numpy(out) if on_host else out
+    return results.to(x.device, x.dtype) if is_moved else results
 
 
 def _converted(name: str, result: Any, shape: tuple[int, ...], x: Tensor, on_host: bool) -> Any:

@@ -191,6 +191,17 @@ def test_a_pending_backward_keeps_its_plan_and_then_lets_go(count, by_keyword):
     assert total(op, "plans") <= 2
 
 
+def test_a_second_backward_needs_retain_graph():
+    op = make(Sines)
+    x = data_for(op).requires_grad_()
+    result, ones = op(x), torch.ones(3, dtype=x.dtype)
+    result.backward(ones, retain_graph=True)
+    result.backward(ones)
+    assert_close(x.grad, 2 * op.dense().sum(0))
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        result.backward(ones)
+
+
 def test_a_dropped_graph_lets_go_of_its_plans():
     op = make(Solve, learned=True)
     op.max_plans = 1

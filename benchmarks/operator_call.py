@@ -1,0 +1,104 @@
+"""What `LinearOperator` adds to a library's call, in time and in memory. One thread."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import devres
+
+
+class Dense(devres.LinearOperator):
+    arrays = "numpy"
+
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__(matrix.shape[1], matrix.shape[0])
+        self.register_buffer("matrix", matrix)
+
+    def build(self, device: torch.device) -> np.ndarray:
+        return self.matrix.numpy()
+
+    def matvec(self, plan: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return plan @ x
+
+    def rmatvec(self, plan: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return y @ plan
+
+
+class Repeated(Dense):
+    """Stands for a library whose call takes a given time."""
+
+    repeats = 1
+
+    def matvec(self, plan: np.ndarray, x: np.ndarray) -> np.ndarray:
+        for _ in range(self.repeats):
+            x = np.fft.fft(x).real / 64
+        return x
+
+
+class ByHand(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, resource):
+        ctx.lease = resource.use(x)
+        with ctx.lease as plan:
+            return torch.from_numpy(plan @ x.detach().numpy())
+
+    @staticmethod
+    def backward(ctx, grad):
+        with ctx.lease as plan:
+            return torch.from_numpy(grad.numpy() @ plan), None
+
+
+def seconds(function: Callable[[], object], calls: int) -> float:
+    started = time.thread_time()
+    for _ in range(calls):
+        function()
+    return (time.thread_time() - started) / calls
+
+
+def compare(name: str, ours: Callable, rival: Callable, calls: int, bound: float) -> None:
+    """The median ratio of 101 pairs of timings, so that a drifting machine affects both alike."""
+    pairs = [(seconds(ours, calls), seconds(rival, calls)) for _ in range(101)]
+    ratio = statistics.median(a / b for a, b in pairs)
+    a, b = (1e6 * statistics.median(each) for each in zip(*pairs, strict=True))
+    verdict = "" if ratio <= bound else "  MISSED"
+    print(f"{name}: {a:.0f} µs against {b:.0f}, ratio {ratio:.3f} (at most {bound}){verdict}")
+
+
+def warm_call() -> None:
+    op, x = Repeated(torch.eye(8)), torch.randn(4096, dtype=torch.float64)
+    op.input_shape = op.output_shape = x.shape
+    array = x.numpy()
+    op.repeats = max(1, round(1e-3 / seconds(lambda: op.matvec(None, array), 200)))
+    with torch.no_grad():
+        compare("Around a 1 ms matvec", lambda: op(x), lambda: op.matvec(None, array), 10, 1.03)
+
+
+def forward_and_backward() -> None:
+    op, x, y = Dense(torch.randn(8, 8)), torch.randn(8, requires_grad=True), torch.randn(8)
+    compare(
+        "Forward and backward, trivial",
+        lambda: op(x).backward(y),
+        lambda: ByHand.apply(x, op).backward(y),
+        100,
+        2,
+    )
+
+
+def saved_for_backward() -> None:
+    op = Dense(torch.randn(64, 64))
+    for batch in 1, 1000:
+        saved: list[Tensor] = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
+            op(torch.randn(batch, 64, requires_grad=True))
+        print(f"Saved for backward, batch of {batch}: {sum(each.nbytes for each in saved)} bytes")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warm_call()
+    forward_and_backward()
+    saved_for_backward()
