@@ -437,8 +437,10 @@ def _spec(
 def _is_crowded(
     spec: Spec, backend: type[LibraryPlan], points: Tensor, spans: tuple[float, ...]
 ) -> bool:
-    """Whether so many points share a cell, as at the centre of a radial scan, that summing them
-    in single precision would miss `eps`.
+    """Whether summing the points of one cell in single precision would miss `eps`.
+
+    Roundings add up where the terms are nearly equal, as at the centre of a radial scan, and cancel
+    elsewhere. So this counts the points in cells of the doubled grid, and not in larger ones.
     """
     count, rounding = points.shape[-1], backend.rounding_per_neighbour(spec)
     if spec.dtype == torch.complex128 or count * rounding <= spec.eps:
@@ -451,6 +453,7 @@ def _is_crowded(
         points = points[..., torch.from_numpy(picks).to(points.device)]
     sets = points.cpu().double().numpy()
     cells = np.arange(len(sets), dtype=float)[:, None]
-    for axis, (size, span) in enumerate(zip(spec.shape, spans, strict=True)):
+    for axis, (modes, span) in enumerate(zip(spec.shape, spans, strict=True)):
+        size = 2 * modes
         cells = cells * size + np.rint(sets[:, axis] / span % 1 * size) % size
     return bool(np.unique(cells, return_counts=True)[1].max() * count / taken > allowed)

@@ -98,6 +98,10 @@ class Plan(LibraryPlan):
         return len(shape) < 2 or max(shape) <= (800_000 if len(shape) == 2 else 6400)
 
     @staticmethod
+    def rounding_per_neighbour(spec: Spec) -> float:
+        return 1.2e-8
+
+    @staticmethod
     def least_eps(shape: tuple[int, ...], dtype: torch.dtype) -> float:
         return max(2e-13, LibraryPlan.least_eps(shape, dtype))
 

@@ -78,7 +78,7 @@ class Plan(LibraryPlan):
 
     @staticmethod
     def rounding_per_neighbour(spec: Spec) -> float:
-        return 1e-6 if Plan.oversampling(spec) < 2 else 1e-7
+        return 1e-6 if Plan.oversampling(spec) == 1.25 and len(spec.shape) > 1 else 1e-7
 
     @staticmethod
     def oversampling(spec: Spec) -> float:
