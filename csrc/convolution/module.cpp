@@ -1,6 +1,6 @@
 // devres.nufft._convolution: the loops around the FFTs of `normal` on the CPU, without the GIL.
 //
-// It keeps nothing between calls. devres/nufft/convolution.py makes the buffers and the plans.
+// It keeps nothing between calls. devres/nufft/convolution/ makes the buffers and the plans.
 #include <deque>
 
 #include "../capi.h"
@@ -64,10 +64,20 @@ class Interpreter {
 };
 
 struct Request {
-  PyObject *lanes, *kernel, *images, *maps, *out;
+  PyObject *lanes, *kernel, *matrix, *images, *maps, *out;
   int add, fft_order, whole_images;
   Py_ssize_t threads;
   int borrow;
+};
+
+// A contiguous array with an item for each image. Its leading axes broadcast to those of the
+// result.
+template <class E>
+struct Items {
+  E* data = nullptr;
+  const Py_ssize_t* shape = nullptr;
+  size_t count = 1;  // along the axis that follows the leading ones: channels, coils or planes
+  size_t item_size = 0;
 };
 
 template <class T>
@@ -76,7 +86,8 @@ class Call {
   Call(const Request& request, Views& views) : request_(request), views_(views) {}
 
   bool run() {
-    return read_lanes() && read_operands() && interpreter_.without_gil([&] { compute(); });
+    return read_matrix() && read_lanes() && read_operands() &&
+           interpreter_.without_gil([&] { compute(); });
   }
 
  private:
@@ -92,12 +103,13 @@ class Call {
       size_t start = 0;
       if (request_.whole_images) {
         stages.share(start, images_, [&](size_t image) {
-          for (size_t coil = 0; coil < coils_; ++coil) passes(lane, lane, image, coil).run_all();
+          for (size_t coil = 0; coil < maps_.count; ++coil)
+            passes(lane, lane, image, coil).run_all();
         });
         return;
       }
       for (size_t image = 0; image < images_; ++image)
-        for (size_t coil = 0; coil < coils_; ++coil) {
+        for (size_t coil = 0; coil < maps_.count; ++coil) {
           const Passes<T> shared = passes(lane, 0, image, coil);
           for (size_t pass = 0; pass < shared.kCount; ++pass)
             stages.share(start, shared.parts(pass), [&](size_t part) { shared.run(pass, part); });
@@ -109,12 +121,35 @@ class Call {
   // With the buffers of `lane`, on the transposed grid of `owner`.
   Passes<T> passes(size_t lane, size_t owner, size_t image, size_t coil) const {
     const size_t last = ndim_ - 1;
+    const Kernel<T> kernel{item(kernel_, image), padded_size_, matrix_, channels_};
     return {&axes_[lane * ndim_],
             last,
             axes_[owner * ndim_ + last].transposed,
-            {kernel_, source_ + image * pixels_, maps_ ? maps_ + coil * pixels_ : nullptr,
-             target_ + image * pixels_, axes_[last].size, request_.add || coil > 0,
-             request_.fft_order != 0}};
+            {kernel, item(source_, image),
+             maps_.data ? item(maps_, image) + coil * pixels_ : nullptr, item(target_, image),
+             axes_[last].size, pixels_, request_.add || coil > 0, request_.fft_order != 0}};
+  }
+
+  template <class E>
+  E* item(const Items<E>& items, size_t image) const {
+    size_t offset = 0, step = items.item_size;
+    for (size_t axis = leading_axes_; axis--;) {
+      if (items.shape[axis] > 1) offset += image % items.shape[axis] * step;
+      image /= target_.shape[axis];
+      step *= items.shape[axis];
+    }
+    return items.data + offset;
+  }
+
+  bool read_matrix() {
+    const Py_buffer* view = views_.take(request_.matrix, PyBUF_C_CONTIGUOUS, "i");
+    if (!view || !require(view->ndim == 3 && view->len && view->shape[0] == view->shape[1] &&
+                              view->shape[2] == 3,
+                          "a matrix of a wrong shape"))
+      return false;
+    matrix_ = static_cast<const Element*>(view->buf);
+    channels_ = view->shape[0];
+    return true;
   }
 
   bool read_lanes() {
@@ -131,7 +166,9 @@ class Call {
         Axis<T>& axis = axes_.emplace_back();
         if (!read_axis(PyTuple_GetItem(axes, index), axis)) return false;
         const bool transposes = index && (index + 1 < ndim || !lane || request_.whole_images);
-        if (!require(fits(axis, axes_[index], transposes), "buffers of a wrong shape"))
+        const bool holds_channels = index || axis.padded.rows >= channels_;
+        if (!require(holds_channels && fits(axis, axes_[index], transposes),
+                     "buffers of a wrong shape"))
           return false;
         pixels_ *= axis.size;
         padded_size_ *= axis.padded.columns;
@@ -148,23 +185,24 @@ class Call {
     };
     return block >= 1 && axis.size >= 1 && axis.size == model.size && axis.size <= length &&
            is(axis.padded, block, length) && is(axis.spectrum, block, length) &&
-           is(axis.result, block, length) && (!transposes || is(axis.transposed, length, pixels_));
+           is(axis.product, block, length) &&
+           (!transposes || is(axis.transposed, channels_ * length, pixels_));
   }
 
   bool read_axis(PyObject* fields, Axis<T>& axis) {
     Py_ssize_t size;
-    PyObject *padded, *spectrum, *result, *forward, *inverse, *transposed;
-    if (!PyArg_ParseTuple(fields, "nOOOOOO", &size, &padded, &spectrum, &result, &forward, &inverse,
-                          &transposed))
+    PyObject *padded, *spectrum, *product, *forward, *inverse, *transposed;
+    if (!PyArg_ParseTuple(fields, "nOOOOOO", &size, &padded, &spectrum, &product, &forward,
+                          &inverse, &transposed))
       return false;
     axis.size = size;
-    return read_matrix(padded, axis.padded) && read_matrix(spectrum, axis.spectrum) &&
-           read_matrix(result, axis.result) && read_fft(forward, axis.forward) &&
+    return read_rows(padded, axis.padded) && read_rows(spectrum, axis.spectrum) &&
+           read_rows(product, axis.product) && read_fft(forward, axis.forward) &&
            read_fft(inverse, axis.inverse) &&
-           (transposed == Py_None || read_matrix(transposed, axis.transposed));
+           (transposed == Py_None || read_rows(transposed, axis.transposed));
   }
 
-  bool read_matrix(PyObject* array, Matrix<T>& matrix) {
+  bool read_rows(PyObject* array, Matrix<T>& matrix) {
     constexpr Py_ssize_t item = sizeof(Complex<T>);
     const Py_buffer* view = views_.take(array, PyBUF_STRIDES | PyBUF_WRITABLE, kComplex);
     if (!view || !require(view->ndim == 2 && (view->shape[1] == 1 || view->strides[1] == item) &&
@@ -185,24 +223,42 @@ class Call {
     return !PyErr_Occurred() && require(fft.execute, "a null FFT");
   }
 
+  // The result must be read first, since the other arrays are held against its shape.
   template <class E>
-  bool read_array(PyObject* array, const char* format, size_t unit, E*& data, size_t& count) {
-    const int flags = PyBUF_C_CONTIGUOUS | (std::is_const_v<E> ? 0 : PyBUF_WRITABLE);
-    const Py_buffer* view = views_.take(array, flags, format);
-    if (!view) return false;
-    data = static_cast<E*>(view->buf);
-    count = view->len / sizeof(E) / unit;
-    return require(count && count * unit * sizeof(E) == size_t(view->len), "a wrong size");
+  bool read_items(PyObject* array, const char* format, size_t unit, Items<E>& items) {
+    constexpr bool is_result = !std::is_const_v<E>;
+    const Py_buffer* view =
+        views_.take(array, PyBUF_C_CONTIGUOUS | (is_result ? PyBUF_WRITABLE : 0), format);
+    if (!view || !require(size_t(view->ndim) > ndim_, "too few axes")) return false;
+    const size_t leading = view->ndim - ndim_ - 1, count = view->shape[leading];
+    items = {static_cast<E*>(view->buf), view->shape, count, count * unit};
+    if (is_result) leading_axes_ = leading;
+    if (!require(leading == leading_axes_, "a wrong number of leading axes")) return false;
+    size_t total = 1;
+    for (size_t axis = 0; axis < leading; ++axis) {
+      const Py_ssize_t size = view->shape[axis];
+      if (!require(size == 1 || size == target_.shape[axis], "axes that do not broadcast"))
+        return false;
+      total *= size;
+    }
+    if (is_result) images_ = total;
+    return require(view->len && total * items.item_size * sizeof(E) == size_t(view->len),
+                   "a wrong size");
   }
 
   bool read_operands() {
-    size_t kernels, results;
     const bool has_maps = request_.maps != Py_None;
-    return read_array(request_.kernel, kReal, padded_size_, kernel_, kernels) &&
-           read_array(request_.images, kComplex, pixels_, source_, images_) &&
-           read_array(request_.out, kComplex, pixels_, target_, results) &&
-           (!has_maps || read_array(request_.maps, kComplex, pixels_, maps_, coils_)) &&
-           require(kernels == 1 && results == images_, "a wrong size") &&
+    const auto is_in_kernel = [&](const Element& element) {
+      return size_t(element.real) < kernel_.count && size_t(element.imag) < kernel_.count;
+    };
+    return read_items(request_.out, kComplex, pixels_, target_) &&
+           read_items(request_.images, kComplex, pixels_, source_) &&
+           read_items(request_.kernel, kReal, padded_size_, kernel_) &&
+           (!has_maps || read_items(request_.maps, kComplex, pixels_, maps_)) &&
+           require(source_.count == channels_ && target_.count == channels_,
+                   "a wrong number of channels") &&
+           require(std::all_of(matrix_, matrix_ + channels_ * channels_, is_in_kernel),
+                   "a matrix that names a missing plane") &&
            require(has_maps || !request_.add, "nothing to add without maps");
   }
 
@@ -210,20 +266,22 @@ class Call {
   Views& views_;
   Interpreter interpreter_;
   std::vector<Axis<T>> axes_;  // lane by lane
-  size_t lanes_ = 0, ndim_ = 0, pixels_ = 0, padded_size_ = 0, images_ = 0, coils_ = 1;
-  const T* kernel_ = nullptr;
-  const Complex<T>*source_ = nullptr, *maps_ = nullptr;
-  Complex<T>* target_ = nullptr;
+  size_t lanes_ = 0, ndim_ = 0, pixels_ = 0, padded_size_ = 0;
+  size_t channels_ = 0, leading_axes_ = 0, images_ = 0;
+  const Element* matrix_ = nullptr;
+  Items<const T> kernel_;
+  Items<const Complex<T>> source_, maps_;
+  Items<Complex<T>> target_;
 };
 
 PyObject* convolve(PyObject*, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"lanes",     "kernel",       "images",  "maps",   "out",  "add",
-                                "fft_order", "whole_images", "threads", "borrow", nullptr};
+  static const char* names[] = {"lanes", "kernel",    "matrix",       "images",  "maps",   "out",
+                                "add",   "fft_order", "whole_images", "threads", "borrow", nullptr};
   Request given;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!OOOOpppnp", const_cast<char**>(names),
-                                   &PyTuple_Type, &given.lanes, &given.kernel, &given.images,
-                                   &given.maps, &given.out, &given.add, &given.fft_order,
-                                   &given.whole_images, &given.threads, &given.borrow))
+  if (!PyArg_ParseTupleAndKeywords(
+          args, keywords, "O!OOOOOpppnp", const_cast<char**>(names), &PyTuple_Type, &given.lanes,
+          &given.kernel, &given.matrix, &given.images, &given.maps, &given.out, &given.add,
+          &given.fft_order, &given.whole_images, &given.threads, &given.borrow))
     return nullptr;
   Views views;
   const Py_buffer* kernel = views.take(given.kernel, PyBUF_STRIDES, nullptr);

@@ -1,5 +1,8 @@
 // One coil of the Toeplitz convolution: target (+)= conj(coil) · (kernel ⊛ coil · source).
 //
+// An image has one channel, or one for each row of a basis. The kernel is then a small matrix at
+// every frequency, which mixes the channels.
+//
 // The FFTs are a library's. Each takes a few contiguous rows from one small buffer to another,
 // which is what libraries do fastest, and without a long search for a plan.
 //
@@ -28,18 +31,33 @@ struct Fft {
 template <class T>
 struct Axis {
   size_t size;
-  Matrix<T> padded, spectrum, result;  // a block of rows each; `padded` is zero from `size` on
-  Fft forward, inverse;                // from padded to spectrum, and from there to result
-  Matrix<T> transposed;                // the padded length by all rows; empty for the first axis
+  Matrix<T> padded, spectrum, product;  // a block of rows each; `padded` is zero from `size` on
+  Fft forward, inverse;                 // from padded and from product, both into spectrum
+  Matrix<T> transposed;  // each channel's padded length by all rows; empty for the first axis
+};
+
+// One element of the kernel's matrix: planes[real] + i · sign · planes[imag].
+struct Element {
+  int real, imag, sign;
+};
+
+template <class T>
+struct Kernel {
+  const T* planes;  // with their axes reversed, which is the order in which the passes meet them
+  size_t plane_size;
+  const Element* matrix;
+  size_t channels;
+
+  Kernel from(size_t offset) const { return {planes + offset, plane_size, matrix, channels}; }
 };
 
 template <class T>
 struct Operands {
-  const T* kernel;  // with its axes reversed, which is the order in which the passes meet them
+  Kernel<T> kernel;
   const Complex<T>* source;
   const Complex<T>* coil;  // or null
   Complex<T>* target;
-  size_t pitch;
+  size_t pitch, channel_pitch;
   bool add;  // only with a coil
   bool fft_order;
 };
@@ -55,8 +73,8 @@ class Passes {
 
   size_t parts(size_t pass) const {
     if (last_ == 0) return pass == 0;
-    if (pass != 1) return blocks(transposed_.columns, axes_[last_]);
-    return last_ == 1 ? blocks(transposed_.rows, axes_[0]) : transposed_.rows;
+    if (pass != 1) return blocks(transposed_.columns, axes_[last_].padded.rows);
+    return last_ == 1 ? blocks(length(), axes_[0].padded.rows / channels()) : length();
   }
 
   void run(size_t pass, size_t part) const {
@@ -65,14 +83,18 @@ class Passes {
     const Axis<T>& axis = axes_[last_];
     const size_t first = part * axis.padded.rows;
     const size_t count = std::min(axis.padded.rows, transposed_.columns - first);
-    if (pass == 0) {
-      for (size_t i = 0; i < count; ++i) load(operands_, stored(first + i), axis, i);
-      axis.forward();
-      transpose<true>(axis.spectrum, count, transposed_, first);
-    } else {
-      transpose<false>(axis.spectrum, count, transposed_, first);
-      axis.inverse();
-      for (size_t i = 0; i < count; ++i) store(axis, i, operands_, stored(first + i));
+    for (size_t channel = 0; channel < channels(); ++channel) {
+      const Matrix<T> grid{transposed_[channel * length()], length(), transposed_.columns,
+                           transposed_.pitch};
+      if (pass == 0) {
+        for (size_t i = 0; i < count; ++i) load(operands_, channel, stored(first + i), axis, i);
+        axis.forward();
+        transpose<true>(axis.spectrum, count, grid, first);
+      } else {
+        transpose<false>(axis.product, count, grid, first);
+        axis.inverse();
+        for (size_t i = 0; i < count; ++i) store(axis, i, operands_, channel, stored(first + i));
+      }
     }
   }
 
@@ -82,33 +104,52 @@ class Passes {
   }
 
  private:
-  static size_t blocks(size_t rows, const Axis<T>& axis) {
-    return (rows + axis.padded.rows - 1) / axis.padded.rows;
+  static size_t blocks(size_t rows, size_t block) { return (rows + block - 1) / block; }
+  size_t channels() const { return operands_.kernel.channels; }
+  size_t length() const { return axes_[last_].padded.columns; }
+
+  Operands<T> in_place(Kernel<T> kernel, Complex<T>* rows, size_t pitch) const {
+    return {kernel, rows, nullptr, rows, pitch, length() * transposed_.pitch, false, false};
   }
 
   void convolve_transposed(size_t part) const {
     if (last_ == 1) {
-      Complex<T>* rows = transposed_.data;
-      const size_t block = axes_[0].padded.rows, first = part * block;
-      convolve_rows(axes_[0], {operands_.kernel, rows, nullptr, rows, transposed_.pitch, 0, 0},
-                    first, std::min(block, transposed_.rows - first));
+      const size_t block = axes_[0].padded.rows / channels(), first = part * block;
+      convolve_rows(axes_[0], in_place(operands_.kernel, transposed_.data, transposed_.pitch),
+                    first, std::min(block, length() - first));
     } else {
-      Complex<T>* plane = transposed_[part];
-      const T* kernel = operands_.kernel + part * axes_[1].padded.columns * axes_[0].padded.columns;
-      Passes(axes_, 1, axes_[1].transposed, {kernel, plane, nullptr, plane, axes_[1].size, 0, 0})
+      const size_t offset = part * axes_[1].padded.columns * axes_[0].padded.columns;
+      Passes(axes_, 1, axes_[1].transposed,
+             in_place(operands_.kernel.from(offset), transposed_[part], axes_[1].size))
           .run_all();
     }
   }
 
+  // In the block, the channels of a row follow one another.
   static void convolve_rows(const Axis<T>& axis, const Operands<T>& operands, size_t first,
                             size_t count) {
-    const size_t length = axis.padded.columns;
-    for (size_t i = 0; i < count; ++i) load(operands, first + i, axis, i);
+    const size_t length = axis.padded.columns, channels = operands.kernel.channels;
+    for (size_t i = 0; i < count; ++i)
+      for (size_t k = 0; k < channels; ++k) load(operands, k, first + i, axis, i * channels + k);
     axis.forward();
     for (size_t i = 0; i < count; ++i)
-      scale(axis.spectrum[i], operands.kernel + (first + i) * length, length);
+      mix(operands.kernel.from((first + i) * length), axis, i * channels);
     axis.inverse();
-    for (size_t i = 0; i < count; ++i) store(axis, i, operands, first + i);
+    for (size_t i = 0; i < count; ++i)
+      for (size_t k = 0; k < channels; ++k) store(axis, i * channels + k, operands, k, first + i);
+  }
+
+  // product = matrix · spectrum, for the channels of one row, which start at `slot`.
+  static void mix(const Kernel<T>& kernel, const Axis<T>& axis, size_t slot) {
+    for (size_t k = 0; k < kernel.channels; ++k)
+      for (size_t l = 0; l < kernel.channels; ++l) {
+        const auto [real, imag, sign] = kernel.matrix[k * kernel.channels + l];
+        const auto by = l ? (sign ? scale<true, true, T> : scale<true, false, T>)
+                          : (sign ? scale<false, true, T> : scale<false, false, T>);
+        by(axis.spectrum[slot + l], kernel.planes + real * kernel.plane_size,
+           kernel.planes + imag * kernel.plane_size, T(sign), axis.product[slot + k],
+           axis.padded.columns);
+      }
   }
 
   // Where the operands keep a row of the centred image.
@@ -132,25 +173,29 @@ class Passes {
     visit(start, negative, size - negative);
   }
 
-  static void load(const Operands<T>& from, size_t row, const Axis<T>& axis, size_t slot) {
+  static void load(const Operands<T>& from, size_t channel, size_t row, const Axis<T>& axis,
+                   size_t slot) {
+    const Complex<T>* source = from.source + channel * from.channel_pitch;
     each_stretch(from, row, axis.size, [&](size_t theirs, size_t ours, size_t count) {
       Complex<T>* into = axis.padded[slot] + ours;
       if (from.coil)
-        multiply(from.source + theirs, from.coil + theirs, into, count);
+        multiply(source + theirs, from.coil + theirs, into, count);
       else
-        std::copy_n(from.source + theirs, count, into);
+        std::copy_n(source + theirs, count, into);
     });
   }
 
-  static void store(const Axis<T>& axis, size_t slot, const Operands<T>& to, size_t row) {
+  static void store(const Axis<T>& axis, size_t slot, const Operands<T>& to, size_t channel,
+                    size_t row) {
+    Complex<T>* target = to.target + channel * to.channel_pitch;
     each_stretch(to, row, axis.size, [&](size_t theirs, size_t ours, size_t count) {
-      const Complex<T>* result = axis.result[slot] + ours;
+      const Complex<T>* result = axis.spectrum[slot] + ours;
       if (!to.coil)
-        std::copy_n(result, count, to.target + theirs);
+        std::copy_n(result, count, target + theirs);
       else if (to.add)
-        multiply_conjugate<true>(result, to.coil + theirs, to.target + theirs, count);
+        multiply_conjugate<true>(result, to.coil + theirs, target + theirs, count);
       else
-        multiply_conjugate<false>(result, to.coil + theirs, to.target + theirs, count);
+        multiply_conjugate<false>(result, to.coil + theirs, target + theirs, count);
     });
   }
 

@@ -49,23 +49,39 @@ DEVRES_VECTORISED void multiply_conjugate(const Complex<T>* __restrict a,
   }
 }
 
+// out (+)= values · (real + i · sign · imag), where `imag` is read only if `kComplex`.
+//
 // Spelled out, since GCC would take the values apart and put them together again.
-template <class T>
-DEVRES_VECTORISED void scale(Complex<T>* __restrict values, const T* __restrict factors,
+template <bool kAdd, bool kComplex, class T>
+DEVRES_VECTORISED void scale(const Complex<T>* __restrict values, const T* __restrict real,
+                             const T* __restrict imag, T sign, Complex<T>* __restrict out,
                              size_t count) {
-  typedef T Four __attribute__((vector_size(4 * sizeof(T))));
+  typedef T Eight __attribute__((vector_size(8 * sizeof(T))));
+  const Eight signs{-sign, sign, -sign, sign, -sign, sign, -sign, sign};
   size_t i = 0;
-  for (; i + 4 <= count; i += 4) {
-    Four by, low, high;
-    std::memcpy(&by, factors + i, sizeof by);
-    std::memcpy(&low, values + i, sizeof low);
-    std::memcpy(&high, values + i + 2, sizeof high);
-    low *= Four{by[0], by[0], by[1], by[1]};
-    high *= Four{by[2], by[2], by[3], by[3]};
-    std::memcpy(values + i, &low, sizeof low);
-    std::memcpy(values + i + 2, &high, sizeof high);
+  for (; i + 8 <= count; i += 8) {
+    Eight a, b = {};
+    std::memcpy(&a, real + i, sizeof a);
+    if (kComplex) std::memcpy(&b, imag + i, sizeof b);
+#pragma GCC unroll 2
+    for (size_t j = 0; j < 8; j += 4) {
+      Eight v, sum;
+      std::memcpy(&v, values + i + j, sizeof v);
+      Eight product =
+          v * Eight{a[j], a[j], a[j + 1], a[j + 1], a[j + 2], a[j + 2], a[j + 3], a[j + 3]};
+      if (kComplex)
+        product += Eight{v[1], v[0], v[3], v[2], v[5], v[4], v[7], v[6]} * signs *
+                   Eight{b[j], b[j], b[j + 1], b[j + 1], b[j + 2], b[j + 2], b[j + 3], b[j + 3]};
+      if (kAdd) std::memcpy(&sum, out + i + j, sizeof sum), product += sum;
+      std::memcpy(out + i + j, &product, sizeof product);
+    }
   }
-  for (; i < count; ++i) values[i] = {values[i].real * factors[i], values[i].imag * factors[i]};
+  for (; i < count; ++i) {
+    const T a = real[i], b = kComplex ? sign * imag[i] : 0;
+    const T re = values[i].real * a - values[i].imag * b;
+    const T im = values[i].imag * a + values[i].real * b;
+    out[i] = kAdd ? Complex<T>{out[i].real + re, out[i].imag + im} : Complex<T>{re, im};
+  }
 }
 
 // The side of a square whose rows are a cache line each.

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from devres.nufft.convolution import Axis
-
 def convolve(
-    lanes: tuple[tuple[Axis, ...], ...],
+    lanes: tuple[tuple[tuple[object, ...], ...], ...],
     kernel: np.ndarray,
+    matrix: np.ndarray,
     images: np.ndarray,
     maps: np.ndarray | None,
     out: np.ndarray,

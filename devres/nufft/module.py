@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from devres import _torch
 from devres.nufft import checks, density, transforms
 from devres.nufft.checks import Settings, Shape
+from devres.nufft.normal import normal
 from devres.nufft.store import Store
 
 _POINT_DTYPES = (torch.float32, torch.float64)
@@ -126,9 +127,7 @@ class Nufft(_torch.AmendedModule):
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
         settings, points, plans = self._settings(), self.points, self.plans
         x = self._checked_images(settings, x, points, weights, maps, basis)
-        y = transforms.forward(plans, settings, x, points, maps, basis)
-        y = y if weights is None else y * transforms.aligned(weights, y)
-        return transforms.adjoint(plans, settings, y, points, maps, basis)
+        return normal(plans, settings, x, points, weights, maps, basis, method)
 
     def density_weights(self, iterations: int = 20) -> Tensor:
         """Positive weights `(..., M)` with which `adjoint(weights * y)` comes near to inverting A.

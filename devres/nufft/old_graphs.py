@@ -11,6 +11,7 @@ from torch import Tensor
 
 from devres.nufft import transforms
 from devres.nufft.checks import Settings
+from devres.nufft.normal import normal
 from devres.nufft.store import SHARED
 
 _SETTINGS = "SymInt[] shape, float? eps, int sign, bool fft_order, str? norm, str backend"
@@ -40,10 +41,7 @@ def _normal(
     shape: list[int],
     *others: Any,
 ) -> Tensor:
-    settings = Settings(tuple(shape), *others)
-    y = transforms.forward(SHARED, settings, x, points, maps)
-    y = y if weights is None else y * transforms.aligned(weights, y)
-    return transforms.adjoint(SHARED, settings, y, points, maps)
+    return normal(SHARED, Settings(tuple(shape), *others), x, points, weights, maps, None, "auto")
 
 
 for _schema, _function in [

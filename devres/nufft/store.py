@@ -3,10 +3,11 @@
 import warnings
 from typing import Any
 
+from devres.core.resource import DeviceResource
 from devres.nufft.checks import Settings, Shape, likely_unit
+from devres.nufft.convolution.kernel import ToeplitzKernels
+from devres.nufft.convolution.workspace import ToeplitzWorkspaces
 from devres.nufft.plan import NufftPlans
-from devres.nufft.toeplitz import NormalTallies, ToeplitzKernels
-from devres.nufft.workspace import ToeplitzWorkspaces
 from devres.operator import PlanOwner
 
 
@@ -20,7 +21,7 @@ class Store(PlanOwner):
     def __init__(self, source_check: str = "content") -> None:
         super().__init__()
         self.transforms = NufftPlans()
-        self.tallies = NormalTallies()
+        self.tallies = DeviceResource()  # holds nothing, but programs and saved models name it
         self.kernels = ToeplitzKernels()
         self.workspaces = ToeplitzWorkspaces()
         self.source_check = source_check
@@ -32,7 +33,7 @@ class Store(PlanOwner):
 
     @source_check.setter
     def source_check(self, value: Any) -> None:
-        for resource in self.transforms, self.tallies, self.kernels:
+        for resource in self.transforms, self.kernels:
             resource.source_check = value
 
     def doubt_unit(self, settings: Settings, reach: float, count: int) -> None:

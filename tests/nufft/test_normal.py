@@ -1,224 +1,262 @@
-"""The Toeplitz form: its engines, when it is chosen, and what it keeps. Density weights too."""
+"""`normal` in all its forms, the choice of its method, and its plans."""
 
+import copy
+import itertools
 import math
-import tracemalloc
 
 import pytest
 import torch
 
 import devres
-from devres.nufft import Nufft, convolution, ffts, host, normal, toeplitz, workspace
-from devres.nufft.costs import Costs
-from tests.nufft.reference import direct_normal, error, random_data, random_points, total
+from devres.nufft import Nufft, plan
+from devres.nufft.checks import check_settings
+from devres.nufft.convolution import chunks, ffts, kernel, workspace
+from tests.nufft.dense_normal import dense_normal
+from tests.nufft.reference import error, random_data, random_points, total
 
 SHAPE, COUNT = (48, 40), 4000
+METHODS = ["toeplitz", "transforms"]
 
 
 def kernels(op, field="builds"):
     return total(op, field, "ToeplitzKernels")
 
 
-def exact_normal(op, x, weights=None, maps=None):
-    """By two double-precision transforms, where the dense matrix would be too large."""
-    exact = Nufft(op.points.cpu().double(), op.shape, eps=1e-11, fft_order=op.fft_order)
-    maps = torch.ones(1, *op.shape) if maps is None else maps
-    samples = exact(x.cpu().cdouble().unsqueeze(-len(op.shape) - 1) * maps)
-    coils = exact.adjoint(samples if weights is None else samples * weights)
-    return (coils * maps.conj()).sum(-len(op.shape) - 1)
+def by_exact_transforms(op, x, weights=1, **factors):
+    """In double precision, where the dense matrix would be too large."""
+    exact = Nufft(op.points.cpu().double(), op.shape, eps=1e-11)
+    factors = {name: each.cpu() for name, each in factors.items()}
+    return exact.adjoint(weights * exact(x.cpu().cdouble(), **factors), **factors)
 
 
-@pytest.fixture
-def always_by_kernel(monkeypatch):
-    monkeypatch.setattr(normal, "estimate", lambda *_: Costs(1, 0, 1, 0))
+def draw(kind, *shape, seed):
+    dtype = {"real": torch.float32, "complex": torch.complex64}.get(kind)
+    return dtype and random_data(*shape, dtype=dtype, seed=seed)
 
 
-@pytest.mark.parametrize("library", ["pyfftw", "ducc0", "torch"])
-@pytest.mark.parametrize("shape", [(1,), (301,), (1, 7), (131, 170), (5, 1, 1), (11, 14, 17)])
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("device", ["cpu", "sim:1"])
 @pytest.mark.parametrize(
-    ("dtype", "fft_order"), [(torch.complex64, True), (torch.complex128, False)]
+    ("shape", "settings"),
+    [((9,), {"sign": 1}), ((5, 6), {"fft_order": True}), ((3, 4, 2), {"norm": "ortho"})],
 )
-def test_every_fft_library_convolves_right(
-    library, shape, dtype, fft_order, monkeypatch, always_by_kernel
-):
-    pytest.importorskip(library)
-    monkeypatch.setattr(ffts, "fastest_library", lambda: library)
-    op = Nufft(random_points(len(shape), 500), shape, fft_order=fft_order)
-    weights, maps = random_points(500) + 2, random_data(3, *shape, dtype=dtype)
-    x = random_data(2, *shape, dtype=dtype, seed=3)
-    op.normal(x * torch.nan, weights=weights, maps=maps)  # must leave nothing in the buffers
-    bound = 2e-4 if dtype == torch.complex64 else 2e-9
-    assert (
-        error(op.normal(x, weights=weights, maps=maps), exact_normal(op, x, weights, maps)) < bound
-    )
-    assert error(op.normal(x), exact_normal(op, x)) < bound
-    assert kernels(op) == 2
+def test_weights_and_basis_of_every_kind_and_the_adjoint(shape, settings, device, method):
+    points = random_points(2, len(shape), 40)
+    op = Nufft(points, shape, **settings)
+    for kinds in itertools.product([None, "real", "complex"], repeat=2):
+        given = {"weights": draw(kinds[0], 2, 40, seed=2), "basis": draw(kinds[1], 3, 40, seed=3)}
+        given["maps"] = random_data(2, 2, *shape, seed=4)
+        x = random_data(2, *[3] * bool(kinds[1]), *shape).requires_grad_()
+        ours = op.normal(x.to(device), **given, method=method)
+        theirs = dense_normal(x, points, shape, **given, **settings)
+        assert (ours.device, ours.dtype) == (torch.device(device), x.dtype)
+        assert error(ours, theirs) < 2e-4
+        seed = random_data(*x.shape, seed=5)
+        (gradient,) = torch.autograd.grad(ours, x, seed.to(device))
+        assert error(gradient, *torch.autograd.grad(theirs, x, seed.cdouble())) < 2e-4
+    assert kernels(op) == (9 if method == "toeplitz" else 0)
 
 
-@pytest.mark.parametrize("shape", [(50,), (20, 15), (6, 7, 8)])
-@pytest.mark.parametrize(("images", "coils"), [(1, 0), (5, 0), (1, 2), (1, 7), (4, 2), (3, 1)])
-def test_threads_divide_images_and_coils(shape, images, coils, monkeypatch, always_by_kernel):
-    monkeypatch.setattr(host, "thread_count", lambda: 3)
-    monkeypatch.setattr(convolution, "_LEAST_PIXELS_FOR_THREADS", 1)
-    monkeypatch.setattr(convolution, "_LEAST_PIXELS_PER_THREAD", 1)
-    monkeypatch.setattr(convolution, "_LEAST_SIZE_PER_FFT_THREAD", 1)
-    op, x = (
-        Nufft(random_points(len(shape), 200), shape, fft_order=True),
-        random_data(images, *shape),
-    )
-    maps = random_data(coils, *shape, seed=4) if coils else None
-    assert error(op.normal(x, maps=maps), exact_normal(op, x, None, maps)) < 2e-4
+LEADING_AXES = [  # of x, points, weights and maps
+    ((2, 3), (), (), ()),
+    ((2, 3), (2,), (), (3,)),
+    ((2, 3), (2, 3), (2,), (2, 1)),
+    ((2, 3), (1, 3), (2, 1), (2, 3)),
+    ((2, 3), (1,), (2, 3), (1,)),
+    ((1, 3), (2,), (1,), ()),
+    ((1, 1), (1, 3), (2,), (1, 1)),
+    ((3, 2, 2), (3,), (1, 2), (2,)),
+]
 
 
-@pytest.mark.parametrize("fft_order", [False, True])
-@pytest.mark.parametrize("chunk", [1, 5000, 2**24])
-@pytest.mark.parametrize("shape", [(33,), (9, 12), (3, 5, 4)])
-def test_devices_convolve_in_chunks(devices, shape, chunk, fft_order, monkeypatch):
-    monkeypatch.setattr(normal, "_DEVICE_CHUNK", chunk)
-    points, weights = random_points(len(shape), 90), random_points(90).abs()
-    x, maps = random_data(3, *shape), random_data(5, *shape, seed=2)
-    op = Nufft(points, shape, fft_order=fft_order)
-    result = op.normal(x.to(devices[1]), weights=weights, maps=maps)
-    assert result.device == devices[1]
-    assert error(result, direct_normal(points, x, shape, weights, maps, -1, fft_order)) < 2e-4
-    assert op.plans.kernels.plan_devices == {devices[1]}
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("device", "chunk"), [("cpu", 2**15), ("sim:1", 1), ("sim:1", 2000)])
+@pytest.mark.parametrize("leading", LEADING_AXES)
+def test_leading_axes_pair_and_broadcast(leading, device, chunk, method, monkeypatch):
+    monkeypatch.setattr(chunks, "_DEVICE_ELEMENTS", chunk)
+    shape, points = (4, 5), random_points(*leading[1], 2, 30)
+    given = {
+        "weights": random_points(*leading[2], 30, seed=2),
+        "maps": random_data(*leading[3], 3, *shape, seed=3),
+        "basis": random_data(2, 30, seed=4),
+    }
+    x = random_data(*leading[0], 2, *shape)
+    ours = Nufft(points, shape).normal(x.to(device), **given, method=method)
+    assert error(ours, dense_normal(x, points, shape, **given)) < 2e-4
 
 
-def test_complex_weights_and_a_batch_of_maps():
-    points, x = random_points(2, 50), random_data(2, 5, 6)
-    op, maps = Nufft(points, (5, 6)), random_data(2, 3, 5, 6, seed=2)
-    for weights in None, random_data(50), torch.arange(50), torch.arange(50) > 9:
-        expected = direct_normal(points, x, (5, 6), weights, maps)
-        assert error(op.normal(x, weights=weights, maps=maps), expected) < 2e-4
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("backend", ["torch", "finufft", "ducc0"])
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.complex64, 2e-4), (torch.complex128, 2e-9)])
+def test_every_backend_and_unit(backend, dtype, bound, method):
+    pytest.importorskip(backend)
+    shape, cycles = (7, 10), random_points(3, 2, 200, reach=0.5)
+    x, given = random_data(3, 2, *shape, dtype=dtype), {"basis": random_data(2, 200, seed=2)}
+    for unit, periods in ("cycles", (1, 1)), ("grid", shape):
+        periods = torch.tensor(periods)[:, None]
+        op = Nufft(cycles * periods, shape, backend=backend, unit=unit)
+        exact = dense_normal(x, op.points.double() * 2 * math.pi / periods, shape, **given)
+        assert error(op.normal(x, **given, method=method), exact) < bound
 
 
-def test_a_one_off_call_builds_no_kernel_and_repeated_calls_build_one(backend):
-    op, x = Nufft(random_points(2, COUNT), SHAPE, backend=backend), random_data(*SHAPE)
-    weights, maps = random_points(COUNT).abs(), random_data(1, *SHAPE)
-    expected = exact_normal(op, x, weights, maps)
-    assert error(op.normal(x, weights=weights, maps=maps), expected) < 2e-4
-    assert kernels(op) == 0
-    for _ in range(10):
-        assert error(op.normal(x, weights=weights.clone(), maps=maps), expected) < 2e-4
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("device", ["cpu", "sim:1"])
+def test_tensors_of_any_dtype_and_layout(device, method):
+    points, shape = random_points(2, 50), (5, 6)
+    x, maps = random_data(6, 5, 2).permute(2, 1, 0).conj(), random_data(3, *shape, seed=2)
+    for given in [
+        {},
+        {"weights": torch.arange(50), "maps": maps.conj()},
+        {"weights": torch.arange(50) > 9, "maps": maps.real},
+        {"weights": random_data(50).conj().imag, "maps": maps.cdouble()},
+        {"weights": random_data(50).cdouble().conj(), "maps": maps.expand(2, 3, *shape)},
+        {"weights": random_points(50).half(), "maps": random_data(6, 5, 3).permute(2, 1, 0)},
+        {"basis": torch.arange(100).view(50, 2).T % 3},
+        {"basis": random_data(2, 50).cdouble().conj()},
+    ]:
+        ours = Nufft(points, shape).normal(x.to(device), **given, method=method)
+        assert error(ours, dense_normal(x, points, shape, **given)) < 2e-4
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_device_without_double_precision(mps, method):
+    points, shape = random_points(2, 2, 300, dtype=torch.float64), (9, 8)
+    given = {
+        "weights": random_points(300, dtype=torch.float64, seed=2),
+        "maps": random_data(3, *shape, dtype=torch.complex128, seed=3),
+        "basis": random_data(2, 300, dtype=torch.complex128, seed=4),
+    }
+    x, leaves = random_data(2, 2, *shape), [points, *given.values()]
+    for leaf in leaves:
+        leaf.requires_grad_()
+    ours = Nufft(points, shape).normal(x.to(mps), **given, method=method)
+    theirs = dense_normal(x, points, shape, **given)
+    assert ours.device == mps
+    assert error(ours, theirs) < 2e-4
+    gradients = (torch.autograd.grad(each.real.sum(), leaves) for each in (ours, theirs))
+    assert max(map(error, *gradients)) < 4e-4
+
+
+def test_nothing_but_torch_is_needed(monkeypatch):
+    monkeypatch.setattr(ffts, "fastest_library", lambda: "torch")
+    op, x = Nufft(random_points(2, COUNT), SHAPE, backend="torch"), random_data(2, *SHAPE)
+    given = {"maps": random_data(3, *SHAPE, seed=2), "basis": random_data(2, COUNT, seed=3)}
+    assert error(op.normal(x, **given), by_exact_transforms(op, x, **given)) < 2e-4
     assert kernels(op) == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:1"])
-@pytest.mark.parametrize("changing", ["points", "weights"])
-def test_sources_that_change_every_step_get_no_kernel(device, changing):
-    op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(*SHAPE).to(device)
-    weights = random_points(COUNT).abs()
-    for _ in range(8):
-        (op.points if changing == "points" else weights).data.mul_(0.9)
-        assert error(op.normal(x, weights=weights), exact_normal(op, x, weights)) < 2e-4
-    assert kernels(op) == (0 if device == "cpu" else 1)  # a device builds its first at once
+@pytest.mark.parametrize("frames", [(), (3,)])
+def test_the_first_call_gives_the_same_bits_as_every_later_one(device, frames):
+    op, x = Nufft(random_points(*frames, 2, COUNT), SHAPE), random_data(*frames, 2, *SHAPE)
+    given = {"weights": random_data(*frames, COUNT), "basis": random_data(2, COUNT, seed=2)}
+    given["maps"] = random_data(*frames, 2, *SHAPE, seed=3)
+    first, *later = (op.normal(x.to(device), **copy.deepcopy(given)).cpu() for _ in range(6))
+    assert all(torch.equal(each, first) for each in later)
+    assert torch.equal(op.normal(x.to(device), **given, method="toeplitz").cpu(), first)
+    assert (kernels(op), total(op, "builds", "NufftPlans")) == (1, 0)
 
 
-def test_edited_weights_replace_their_kernel(always_by_kernel):
-    op, x, weights = Nufft(random_points(2, COUNT), SHAPE), random_data(*SHAPE), torch.ones(COUNT)
-    for start in range(0, 900, 300):
-        weights.numpy()[start : start + 300] = 5
-        assert error(op.normal(x, weights=weights), exact_normal(op, x, weights)) < 2e-4
-    assert (kernels(op), kernels(op, "plans")) == (3, 1)
+def test_neither_the_batch_nor_autograd_changes_the_method():
+    op, x = Nufft(random_points(2, COUNT).requires_grad_(), SHAPE), random_data(3, *SHAPE)
+    with torch.no_grad():
+        alone = op.normal(x[0])
+    assert torch.equal(op.normal(x)[0], alone)
 
 
-def test_few_points_on_a_large_grid_get_no_kernel():
+def test_conjugate_gradients_know_their_residual_from_cold():
+    op, b = Nufft(random_points(2, 4 * COUNT), SHAPE), random_data(*SHAPE)
+    x, residual, direction = torch.zeros_like(b), b, b
+    for _ in range(40):
+        product, energy = op.normal(direction), residual.norm() ** 2
+        step = energy / torch.vdot(direction.flatten(), product.flatten()).real
+        x, residual = x + step * direction, residual - step * product
+        direction = residual + residual.norm() ** 2 / energy * direction
+    assert residual.norm() < 1e-6 * b.norm()
+    assert error(op.normal(x), b) < 2e-6
+
+
+def test_few_points_on_a_large_grid_get_no_kernel_unless_asked():
     op, x = Nufft(random_points(3, 10), (40, 40, 40)), random_data(40, 40, 40)
-    for _ in range(30):
-        op.normal(x)
+    result = op.normal(x)
     assert kernels(op) == 0
-
-
-def test_a_kernel_beyond_the_budget_is_done_without():
-    op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(20, *SHAPE)
-    devres.registry.set_budget("cpu", 200_000)
-    try:
-        result = op.normal(x)
-        assert kernels(op) == 0
-    finally:
-        devres.registry.set_budget("cpu", None)
-    assert error(result, op.normal(x)) < 2e-4
+    assert error(op.normal(x, method="toeplitz"), result) < 2e-4
     assert kernels(op) == 1
 
 
-def test_a_kernel_beyond_the_memory_is_done_without_and_not_tried_again(monkeypatch):
-    attempts = []
-
-    def fail(*_):
-        attempts.append(1)
-        raise MemoryError
-
-    monkeypatch.setattr(toeplitz, "build_kernel", fail)
-    op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(20, *SHAPE)
-    for _ in range(3):
-        assert error(op.normal(x), exact_normal(op, x)) < 2e-4
-    assert len(attempts) == 2  # the second comes after idle plans have been released
+def test_a_doubled_grid_beyond_the_backend_s_limit_is_done_without():
+    pytest.importorskip("ducc0")
+    op = Nufft(random_points(3, 100_000), (3300, 2, 1), backend="ducc0")
+    x = random_data(*op.shape)
+    assert error(op.normal(x), op.adjoint(op(x))) < 2e-4
+    assert kernels(op) == 0
+    with pytest.raises(ValueError, match=r'twice \(3300, 2, 1\).* ducc0. Use method="auto"'):
+        op.normal(x, method="toeplitz")
 
 
-def test_deterministic_mode_gives_the_same_bits_from_the_first_call():
-    op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(*SHAPE)
-    torch.use_deterministic_algorithms(True)
-    try:
-        results = [op.normal(x) for _ in range(10)]
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert all(torch.equal(result, results[0]) for result in results)
+@pytest.mark.parametrize("edited", ["points", "weights", "basis"])
+def test_an_edit_replaces_the_kernel(edited):
+    op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(2, *SHAPE)
+    given = {"weights": torch.ones(COUNT), "basis": random_points(2, COUNT, seed=2)}
+    for start in range(0, 900, 300):
+        given.get(edited, op.points).numpy()[..., start : start + 300] *= 0.5
+        assert error(op.normal(x, **given), by_exact_transforms(op, x, **given)) < 2e-4
+    assert (kernels(op), kernels(op, "plans")) == (3, 1)
 
 
-def test_work_memory_does_not_grow_with_the_coils(always_by_kernel):
-    def used(coils):
-        op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(*SHAPE)
-        maps = random_data(coils, *SHAPE)
-        op.normal(x, maps=maps)
-        tracemalloc.start()
-        with torch.profiler.profile(profile_memory=True) as profile:
-            before = tracemalloc.get_traced_memory()[0]
-            tracemalloc.reset_peak()
-            op.normal(x, maps=maps)
-            by_numpy = tracemalloc.get_traced_memory()[1] - before
-            tracemalloc.stop()
-        by_torch = sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
-        return total(op, "nbytes") + by_numpy + by_torch
-
-    assert used(200) < 1.1 * used(2)
+def test_the_settings_of_every_documented_resource_can_be_set_and_are_saved():
+    op = Nufft(random_points(2, 50), (5, 6))
+    for name in "kernels", "tallies", "workspaces":
+        getattr(op.plans, name).max_plans = 1
+    for scale in 1, 2, 3:
+        op.normal(random_data(5, 6), weights=torch.ones(50) * scale)
+    assert kernels(op, "plans") == 1
+    plans = copy.deepcopy(op).plans
+    assert plans.kernels.max_plans == plans.tallies.max_plans == plans.workspaces.max_plans == 1
 
 
-def test_density_weights_of_a_full_grid_invert_it():
-    shape = (6, 9)
-    axes = [2 * math.pi * (torch.arange(size) - size // 2) / size for size in shape]
-    points = torch.cartesian_prod(*axes).T
-    torch.testing.assert_close(
-        Nufft(points, shape).density_weights(), torch.full((54,), 1 / 54), rtol=1e-3, atol=0
+def test_a_cycle_of_many_weights_reuses_its_kernels_and_others_do_not_pile_up():
+    op, x = Nufft(random_points(2, 200), (8, 8)), random_data(8, 8)
+    cycle = list(random_points(20, 200))
+    for weights in cycle * 3:
+        op.normal(x, weights=weights)
+    warm = kernels(op)
+    for weights in cycle:
+        op.normal(x, weights=weights)
+    assert kernels(op) == warm
+
+    op.plans.kernels.clear()
+    for weights in random_points(40, 200, seed=1):
+        op.normal(x, weights=weights)
+    assert kernels(op, "plans") <= 16
+
+
+def test_the_resources_keep_the_resource_contract():
+    settings, cpu = check_settings((6, 7), None, -1, backend="torch"), torch.device("cpu")
+    recipe = kernel.kernel_recipe(
+        settings, plan.recipe_for(2, settings, torch.complex64, cpu, 1, 1), cpu
     )
-    doubled = Nufft(points.repeat(1, 2), shape, norm="ortho").density_weights()
-    torch.testing.assert_close(doubled, torch.full((108,), 0.5), rtol=1e-3, atol=0)
+    sources = random_points(2, 30), random_points(30), random_data(2, 30)
+    devres.testing.check_resource(
+        kernel.ToeplitzKernels(),
+        lambda built, device: built.planes.clone() if device == cpu else built.planes.mT.clone(),
+        settings,
+        recipe,
+        *sources,
+    )
+
+    def convolve(built, device):
+        images, out = torch.randn(2, 3, 1, 6, 7, dtype=torch.complex64).numpy()
+        planes, matrix = torch.randn(1, 1, 16, 12).numpy(), kernel.arrange(kernel.Form(1, 0, 0))[1]
+        built.apply(planes, matrix, images, None, out, False, False)
+        return torch.from_numpy(out).to(device)
+
+    layout = workspace.layout_for((6, 7), torch.complex64, 3)
+    devres.testing.check_resource(workspace.ToeplitzWorkspaces(), convolve, layout)
 
 
-def test_density_weights_reconstruct_a_radial_scan(devices, backend):
-    angles, radii = torch.arange(64) * math.pi / 64, torch.linspace(-math.pi, math.pi, 65)[:-1]
-    points = (torch.stack([angles.cos(), angles.sin()])[..., None] * radii).flatten(1)
-    axis = torch.linspace(-1, 1, 32)
-    image = torch.exp(-8 * ((axis[:, None] - 0.2) ** 2 + axis**2) ** 2)
-    op = Nufft(points, (32, 32), backend=backend).to(devices[1])
-    weights = op.density_weights()
-    assert (weights.device, weights.dtype) == (devices[1], torch.float32)
-    assert (weights > 0).all()
-    assert total(op, "plans") == 0
-    assert error(op.adjoint(weights * op(image.to(devices[1]))), image) < 0.03
-
-
-def test_density_weights_stay_positive_beside_a_dense_cluster():
-    points = torch.cat([torch.zeros(100_000), torch.tensor([2.0, -1.0])])
-    weights = Nufft(points, 16).density_weights()
-    assert weights[:-2].sum().item() == pytest.approx(1 / 16, rel=0.05)
-    assert weights[-2:].tolist() == pytest.approx([1 / 16] * 2, rel=0.05)
-
-
-def test_ctrl_c_while_fftw_measures_leaves_the_operator_usable(monkeypatch, always_by_kernel):
-    pytest.importorskip("pyfftw")
-    monkeypatch.setattr(workspace, "_LEAST_PIXELS_TO_MEASURE", 0)
-    monkeypatch.setattr(workspace, "_PIXELS_BEFORE_MEASURING", 1)
-    op, x = Nufft(random_points(2, 200), SHAPE), random_data(2, *SHAPE)
-    op.normal(x)
+def test_ctrl_c_while_fftw_plans_leaves_the_operator_usable(monkeypatch):
+    op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(2, *SHAPE)
 
     def interrupt(*args, **kwargs):
         raise KeyboardInterrupt
@@ -226,19 +264,5 @@ def test_ctrl_c_while_fftw_measures_leaves_the_operator_usable(monkeypatch, alwa
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ffts, "plan_fft", interrupt)
         op.normal(x)
-    assert error(op.normal(x), exact_normal(op, x)) < 2e-4
+    assert error(op.normal(x), by_exact_transforms(op, x)) < 2e-4
     assert total(op, "leased") == 0
-
-
-@pytest.mark.parametrize("shape", [(20,), (12, 10), (4, 6, 5)])
-def test_fftw_measures_only_after_enough_work_and_keeps_the_padding(
-    shape, monkeypatch, always_by_kernel
-):
-    pytest.importorskip("pyfftw")
-    monkeypatch.setattr(workspace, "_LEAST_PIXELS_TO_MEASURE", 0)
-    monkeypatch.setattr(workspace, "_PIXELS_BEFORE_MEASURING", 2 * math.prod(shape))
-    op, x = Nufft(random_points(len(shape), 100), shape), random_data(*shape)
-    for expected in False, False, True, True:
-        assert error(op.normal(x), exact_normal(op, x)) < 2e-4
-        with op.plans.workspaces.use(x, convolution.layout_for(shape, x.dtype, 1)) as plan:
-            assert plan.is_measured == expected

@@ -10,7 +10,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from devres.nufft import host
+from devres._libraries import Library
+from devres.nufft import backends, host
+
+PYFFTW = Library(
+    "pyfftw",
+    "faster Nufft.normal on the CPU",
+    "pip install pyfftw",
+    lambda: importlib.import_module("pyfftw"),
+)
+_DUCC0 = backends.BACKENDS["ducc0"].library
 
 # A Python function, or the address of a C function and the plan to call it with.
 Step = Callable[[], object] | tuple[int, object]
@@ -25,14 +34,10 @@ _CYTHON_METHODS = [
 ]
 
 
-@functools.cache
 def fastest_library() -> str:
-    for name in "pyfftw", "ducc0":
-        try:
-            importlib.import_module(name)
-        except (ImportError, OSError):
-            continue
-        return name
+    for library in PYFFTW, _DUCC0:
+        if library.problem() is None:
+            return library.name
     return "torch"
 
 
@@ -43,10 +48,9 @@ def runs_without_gil(library: str) -> bool:
 @functools.cache
 def _pyfftw_entry() -> int | None:
     """The address of `FFTW.execute_nogil`, found as Cython finds it: by its place in the .pxd."""
-    import pyfftw
-
+    pyfftw = PYFFTW.load()
     try:
-        declarations = Path(pyfftw.__file__).with_name("pyfftw.pxd").read_text("utf-8")
+        declarations = Path(str(pyfftw.__file__)).with_name("pyfftw.pxd").read_text("utf-8")
         table = pyfftw.FFTW.__pyx_vtable__
     except (OSError, AttributeError):
         return None
@@ -66,8 +70,7 @@ def plan_fft(
 ) -> Step:
     """An unnormalised FFT of each row, which leaves `source` as it was. Measuring does not."""
     if library == "pyfftw":
-        import pyfftw
-
+        pyfftw = PYFFTW.load()
         direction = "FFTW_BACKWARD" if inverse else "FFTW_FORWARD"
         effort = "FFTW_MEASURE" if measure else "FFTW_ESTIMATE"
         with host.planning:
@@ -76,9 +79,13 @@ def plan_fft(
         step: Step = plan.execute if entry is None else (entry, plan)
         return step
     if library == "ducc0":
-        from ducc0 import fft
+        fft = _DUCC0.load().fft
 
-        return functools.partial(fft.c2c, source, (1,), not inverse, 0, out, threads)
+        def execute() -> None:
+            with host.delaying_forks():
+                fft.c2c(source, (1,), not inverse, 0, out, threads)
+
+        return execute
     function, norm = (torch.fft.ifft, "forward") if inverse else (torch.fft.fft, "backward")
     given, wanted = torch.from_numpy(source), torch.from_numpy(out)
     return lambda: wanted.copy_(function(given, norm=norm))

@@ -1,0 +1,90 @@
+"""Work on images and coils a few at a time, so that memory does not grow with their number."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from devres.core import is_out_of_memory
+
+Region = tuple[slice, ...]
+
+# Elements of torch's temporaries per chunk. A device needs large chunks to be kept busy.
+_HOST_ELEMENTS, _DEVICE_ELEMENTS = 2**15, 2**24
+
+
+class Operands(NamedTuple):
+    """Those of a whole call, or of a chunk of it."""
+
+    images: Tensor  # (*batch, K, *shape)
+    maps: Tensor | None  # (*batch, C, *shape), where any axis of the batch may have size 1
+    out: Tensor  # like the images, and contiguous
+    batch_ndim: int
+    region: Region = ()  # where a chunk lies in the batch
+    add: bool = False  # whether `out` holds the sum over earlier coils
+
+    @property
+    def coils(self) -> int:
+        return 1 if self.maps is None else self.maps.shape[self.batch_ndim]
+
+    def fill(self, apply: Callable[[Tensor], Tensor]) -> None:
+        """out (+)= Σ_c conj(S_c)·apply(S_c·images). `apply` gets `(*batch, C, K, *shape)`."""
+        axis = self.batch_ndim
+        if self.maps is None:
+            self.out.copy_(apply(self.images.unsqueeze(axis)).squeeze(axis))
+            return
+        maps = self.maps.unsqueeze(axis + 1)
+        total = apply(self.images.unsqueeze(axis) * maps).mul_(maps.conj()).sum(axis)
+        (self.out.add_ if self.add else self.out.copy_)(total)
+
+
+def chunk_size(images: Tensor, elements_per_image: int) -> int:
+    return max(1, (_HOST_ELEMENTS if images.is_cpu else _DEVICE_ELEMENTS) // elements_per_image)
+
+
+def in_chunks(
+    work: Callable[[Operands], None], whole: Operands, size: int, singly: int = 0
+) -> None:
+    """Give `work` at most `size` pairs of image and coil at a time, and fewer if memory runs out.
+
+    A chunk never spans the first `singly` axes of the batch.
+    """
+    images, maps, out, batch_ndim, *_ = whole
+    sizes = (*images.shape[:batch_ndim], whole.coils)
+    size = min(size, math.prod(sizes[singly:]))
+    while True:
+        try:
+            for region in regions(sizes, size):
+                batch, add = region[:-1], region[-1].start > 0
+                some = None if maps is None else moved(part(maps, region), images)
+                work(Operands(images[batch], some, out[batch], batch_ndim, batch, add))
+            return
+        except Exception as error:
+            if size == 1 or not is_out_of_memory(error):
+                raise
+        size //= 2
+
+
+def regions(sizes: tuple[int, ...], most: int) -> Iterator[Region]:
+    """Cover an array, in order, with contiguous blocks of at most `most` elements."""
+    axes = []
+    for size in reversed(sizes):
+        step = max(1, most)
+        axes.append([slice(first, first + step) for first in range(0, size, step)])
+        most //= size
+    return itertools.product(*reversed(axes))
+
+
+def part(tensor: Tensor, region: Region) -> Tensor:
+    """What goes with that region of the batch. An axis of size 1 goes with all of it."""
+    pairs = zip(region, tensor.shape, strict=False)
+    return tensor[tuple(some if size > 1 else slice(None) for some, size in pairs)]
+
+
+def moved(tensor: Tensor, like: Tensor) -> Tensor:
+    """On the device of `like` and in its precision, and still real if it was."""
+    dtype = like.dtype if tensor.is_complex() else like.dtype.to_real()
+    # In two steps, and narrowed before it moves, since a device may have no double precision.
+    return tensor.to(dtype).to(like.device)

@@ -1,0 +1,161 @@
+"""The memory that `normal` takes, and what it does when there is too little."""
+
+import gc
+import tracemalloc
+
+import pytest
+import torch
+
+import devres
+from devres.nufft import Nufft
+from devres.nufft.convolution import chunks, convolve, kernel
+from tests.nufft.reference import error, random_data, random_points, total
+
+SHAPE, COUNT = (48, 40), 4000
+METHODS = ["toeplitz", "transforms"]
+
+
+def kernels(op):
+    return total(op, "builds", "ToeplitzKernels")
+
+
+def allocated(device):
+    gc.collect()
+    return torch.accelerator.memory_allocated(device)
+
+
+@pytest.fixture
+def attempts(monkeypatch):
+    """Grows with every kernel that is begun."""
+    begun, build = [], kernel.build_kernel
+    monkeypatch.setattr(kernel, "build_kernel", lambda *args: begun.append(1) or build(*args))
+    return begun
+
+
+def peak_on_the_host(call):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        call()
+        by_numpy = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    held = peak = 0
+    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+        held += event.self_cpu_memory_usage
+        peak = max(peak, held)
+    return peak + by_numpy
+
+
+def peak_on(device, call):
+    before = allocated(device)
+    torch.accelerator.reset_peak_memory_stats(device)
+    call()
+    return torch.accelerator.max_memory_allocated(device) - before
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("device", ["cpu", "sim:1"])
+def test_work_memory_grows_with_neither_frames_nor_coils(device, method, monkeypatch):
+    monkeypatch.setattr(chunks, "_DEVICE_ELEMENTS", 2**15)
+    monkeypatch.setattr(convolve, "_PIXELS_PER_CALL", 2**12)
+
+    def work_nbytes(frames, coils):
+        op = Nufft(random_points(frames, 2, COUNT), SHAPE, source_check="version").to(device)
+        x = random_data(frames, 2, *SHAPE).to(device)
+        given = {
+            "weights": random_data(frames, COUNT).to(device),
+            "maps": random_data(frames, coils, *SHAPE).to(device).conj(),
+            "basis": random_data(2, COUNT).to(device),
+        }
+
+        def call():
+            op.normal(x, **given, method=method)
+
+        call()
+        peak = peak_on_the_host(call) if device == "cpu" else peak_on(device, call)
+        return peak - x.nbytes + total(op, "nbytes", "ToeplitzWorkspaces")
+
+    least = work_nbytes(2, 4)
+    assert max(work_nbytes(8, 4), work_nbytes(2, 16)) < 1.3 * least
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("learned", [False, True])
+def test_maps_are_saved_for_backward_once(devices, learned, method):
+    device = devices[1]
+    op = Nufft(random_points(2, COUNT), SHAPE).to(device)
+    maps = random_data(2, 16, *SHAPE).to(device).requires_grad_(learned)
+    x = random_data(2, *SHAPE).to(device).requires_grad_()
+    op.normal(x, maps=maps, method=method)
+    before = allocated(device)
+    loss = sum(op.normal(x, maps=maps, method=method).real.sum() for _ in range(5))
+    assert allocated(device) - before < maps.nbytes / 10
+    loss.backward()
+
+
+def test_a_kernel_beyond_the_budget_is_done_without():
+    op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(20, *SHAPE)
+    devres.registry.set_budget("cpu", 120_000)
+    try:
+        result = op.normal(x)
+        assert kernels(op) == 0
+    finally:
+        devres.registry.set_budget("cpu", None)
+    assert error(result, op.normal(x)) < 2e-4
+    assert kernels(op) == 1
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_chunks_shrink_to_the_memory_that_a_loop_over_coils_needs(devices, method):
+    device, shape = devices[1], (16, 16, 16)
+    op = Nufft(random_points(3, 3000), shape).to(device)
+    x, maps = random_data(*shape).to(device), random_data(8, *shape, seed=2).to(device)
+
+    def normal(maps):
+        return op.normal(x, maps=maps, method=method)
+
+    expected = normal(maps)
+    needed = peak_on(device, lambda: normal(maps[:1]))
+    assert peak_on(device, lambda: normal(maps)) > 3 * needed
+    devres.testing.set_capacity(device, allocated(device) + needed)
+    assert error(normal(maps), expected) < 1e-6
+
+
+def test_a_kernel_that_does_not_fit_is_tried_again_only_once_there_is_room(devices, attempts):
+    device, basis = devices[1], random_data(4, 2000, seed=2)
+    op = Nufft(random_points(2, 2000), (32, 32)).to(device)
+    x, weights = random_data(8, 4, 32, 32).to(device), random_data(8, 2000, seed=3)
+
+    def normal(method="auto"):
+        return op.normal(x, weights=weights, basis=basis, method=method)
+
+    expected = normal("transforms")
+    devres.testing.set_capacity(device, allocated(device) + 2 * 2**20)  # the kernel takes 4 MiB
+    assert all(error(normal(), expected) < 1e-6 for _ in range(3))
+    assert (len(attempts), kernels(op)) == (2, 0)  # the second follows the release of idle plans
+    with pytest.raises(torch.OutOfMemoryError):
+        normal("toeplitz")
+
+    devres.testing.set_capacity(device, None)
+    assert error(normal(), expected) < 2e-4
+    assert kernels(op) == 1
+
+
+def test_torch_s_own_refusal_on_the_host_counts_as_out_of_memory(monkeypatch):
+    op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(*SHAPE)
+    monkeypatch.setattr(kernel, "build_kernel", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert torch.equal(op.normal(x), op.normal(x, method="transforms"))
+
+
+def test_a_backward_pass_without_room_for_the_kernel_keeps_its_forward_s_values(devices):
+    device, weights = devices[1], random_data(8, 2000, seed=3)
+    op, basis = Nufft(random_points(2, 2000), (32, 32)).to(device), random_data(4, 2000, seed=2)
+    x = random_data(8, 4, 32, 32).to(device).requires_grad_()
+    result, seed = op.normal(x, weights=weights, basis=basis), x.detach().flip(0)
+    (expected,) = torch.autograd.grad(result, x, seed, retain_graph=True)
+
+    for edited in op.points, weights, basis:
+        edited.data.mul_(0.5)
+    devres.registry.clear()
+    devres.testing.set_capacity(device, allocated(device) + 3 * 2**20)
+    assert error(*torch.autograd.grad(result, x, seed), expected) < 2e-4
+    assert kernels(op) == 1
