@@ -1,6 +1,5 @@
 """The settings of a transform, and the checks on what users pass."""
 
-import functools
 import math
 import operator
 import warnings
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -86,15 +86,11 @@ def check_settings(
     return Settings(sizes, eps, int(sign), bool(fft_order), norm, backend, periods, unit is None)
 
 
-cached_settings = functools.lru_cache(maxsize=256)(check_settings)
-
-
 def check_shape(shape: int | Sequence[int]) -> Shape:
     if torch.compiler.is_compiling():  # sizes may be symbols, which a check would fix
         return (shape,) if isinstance(shape, int) else tuple(shape)
     try:
-        is_sequence = hasattr(shape, "__iter__") and getattr(shape, "ndim", 1) > 0
-        sizes = tuple(map(operator.index, shape if is_sequence else [shape]))  # type: ignore[arg-type]
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise TypeError(f"shape must be an int or a tuple of ints, not {shape!r}.") from None
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0:

@@ -129,7 +129,7 @@ class _NufftMap(LinearMap):
 
     @property
     def settings(self) -> Settings:
-        return Settings(**vars(self))
+        return Settings._make(vars(self).values())
 
     @abstractmethod
     def item_shapes(self, tensors: Tensors) -> tuple[Shape, Shape]:
@@ -150,7 +150,10 @@ class _NufftMap(LinearMap):
     def freeze(
         self, owner: Store, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
     ) -> Frozen:
-        return _Leases(self, owner, x, tensors, adjoint, for_backward)
+        leases = _Leases(self, owner, tensors, adjoint)
+        if for_backward:
+            leases.take_both_ways(x, adjoint)
+        return leases
 
     def default_owner(self) -> Store:
         return SHARED
@@ -255,32 +258,25 @@ def mode_numbers(settings: Settings, like: Tensor) -> list[Tensor]:
 
 
 class _Leases(Frozen):
-    """The plans of one call, for the points as they were then.
+    """The plans of one call, for the points as they were then."""
 
-    A library may need another plan for the way back. That one is leased at once too, and built
-    only if it is used, because the cache recognises the user's own tensor without comparing it,
-    and updates the plan when that tensor is edited. Any later lease is taken on the snapshots.
-    """
-
-    def __init__(
-        self,
-        linear_map: _NufftMap,
-        store: Store,
-        x: Tensor,
-        tensors: Tensors,
-        adjoint: bool,
-        for_backward: bool,
-    ) -> None:
+    def __init__(self, linear_map: _NufftMap, store: Store, tensors: Tensors, adjoint: bool) -> None:
         self._map, self._store, self._settings = linear_map, store, linear_map.settings
         self._item_shapes = linear_map.item_shapes(tensors)
         self._sets = math.prod(tensors["points"].shape[:-2])
         self._leases: dict[Recipe, devres.Lease[Transform]] = {}
         self._names = linear_map.arguments(adjoint)  # of the first lease's tensors
-        self._live: Tensors | None = tensors
+        self._live: Tensors | None = tensors  # until leases hold snapshots of them
+
+    def take_both_ways(self, x: Tensor, adjoint: bool) -> None:
+        """A library may need another plan for the way back, which is built only if it is used.
+
+        It is leased now because the cache recognises the user's own tensor without comparing it,
+        and updates the plan once that tensor is edited. Any later lease is taken on the snapshots.
+        """
         if batch := self._batch(x, adjoint):
             self._lease(x, adjoint, batch)
-            if for_backward:
-                self._lease(x, not adjoint, batch)
+            self._lease(x, not adjoint, batch)
             self._live = None
 
     def tensors(self) -> Tensors:
