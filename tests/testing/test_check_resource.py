@@ -1,6 +1,7 @@
 """check_resource passes sound resources, and names the one promise that each faulty one breaks."""
 
 import itertools
+import logging
 import threading
 
 import numpy as np
@@ -221,6 +222,41 @@ def test_a_destroy_that_raises_is_caught():
             plan.close()
 
     assert "destroy raised AttributeError" in only_finding(Raises())
+
+
+def test_a_failing_destroy_is_caught_with_logging_off_and_in_a_function():
+    resource = devres.resource(
+        lambda device: Plan(torch.ones(8), device), destroy=lambda plan: 1 / 0
+    )
+    kind = type(resource)
+    logging.disable()
+    try:
+        assert "destroy raised ZeroDivisionError" in only_finding(resource)
+    finally:
+        logging.disable(logging.NOTSET)
+    assert type(resource) is kind
+
+
+def test_a_host_library_that_returns_its_buffer_is_caught_on_the_cpu():
+    pyfftw = pytest.importorskip("pyfftw")
+    plans = devres.resource(lambda device: pyfftw.builders.fft(np.zeros(8, "complex64")))
+
+    def run(plan, device):
+        return torch.from_numpy(plan(torch.randn(8).numpy())).to(device)
+
+    finding = only_finding(plans, run)
+    assert "On the CPU" in finding and "returns its own reused buffer" in finding
+    check_resource(plans, lambda plan, device: run(plan, device).clone())
+
+
+def test_a_resource_for_accelerators_alone_may_refuse_the_cpu():
+    def build(device):
+        if device.type == "cpu":
+            raise ValueError("needs a GPU")
+        return Plan(torch.ones(8), device)
+
+    with pytest.warns(UserWarning, match="left out the CPU.*needs a GPU"):
+        check_resource(devres.resource(build), random_input)
 
 
 def test_every_broken_promise_is_listed():

@@ -1,7 +1,7 @@
 """`check_resource`: puts a user's resource through all that devres will do to it."""
 
 import contextlib
-import logging
+import functools
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,25 +9,29 @@ from typing import Any
 
 import torch
 
+from devres.core import devices, standing_in
 from devres.core.resource import DeviceResource
-from devres.testing.contract.promises import REPEATABLE, REUSABLE, Promise, promises_of
-from devres.testing.contract.trial import Broken, NoTensors, Trial
+from devres.operator import LinearOperator
+from devres.testing.contract import operators, promises
+from devres.testing.contract.trial import Broken, Misuse, Promise, Trial
 
-_WORKS = Promise(
-    Trial.record_expected,
-    "A plan can be built and used on the device that was asked for",
-    "Check that build puts everything on its `device`, and that run uses that device too.",
-)
+Finding = tuple[str, BaseException | None]  # what to tell the user, and the error behind it
 
 
 def check_resource(
-    resource: DeviceResource, run: Callable[[Any, torch.device], Any], *args: Any
+    resource: DeviceResource,
+    run: Callable[[Any, torch.device], Any] | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     """Raise an AssertionError that lists the promises which `resource` breaks, if there are any.
 
-    `run(plan, device)` does some work with a plan and returns tensors; `args` go to `use`. Let it
-    make its inputs with `torch.randn` and the like: they are seeded so that they repeat, yet differ
-    between threads, which shows more races than constant inputs can.
+    `run(plan, device)` does some work with a plan and returns tensors; further arguments go to
+    `use`. Let it make its inputs with `torch.randn` and the like: they are seeded so that they
+    repeat, yet differ between threads, which shows more races than constant inputs can.
+
+    A `LinearOperator` needs no `run`, and keywords go to its calls. It is also checked for
+    linearity, its adjoint and its `derivative`.
 
     The check uses every device of torch's accelerator, so call `simulate(2)` first on a machine
     without two GPUs. It releases the resource's plans and changes nothing else.
@@ -37,80 +41,127 @@ def check_resource(
             f"check_resource needs a DeviceResource instance, not {resource!r:.80}. "
             "Of a module that holds resources, check each in turn."
         )
-    if not callable(run):
-        raise TypeError(f"check_resource needs a function run(plan, device), not {run!r:.80}.")
-
-    trial = Trial(resource, run, args, _devices())
-    indices = [device.index for device in trial.devices if device.type != "cpu"]
-    with (
-        torch.random.fork_rng(indices, device_type=trial.device.type),
-        _failures_of_destroy() as failures,
-    ):
-        # Without results that repeat, no later comparison would mean anything.
-        errors = _try(trial, [_WORKS]) or _try(trial, [REPEATABLE]) or _try(trial, [REUSABLE])
-        errors = errors or _try(trial, promises_of(resource))
-
-    findings = [_describe(promise, error) for promise, error in errors]
-    if failures:
-        findings.append(f"A plan can be destroyed: destroy raised {failures[0]!r}.")
-    if findings:
-        causes = [error.__cause__ if isinstance(error, Broken) else error for _, error in errors]
-        count = "1 promise" if len(findings) == 1 else f"{len(findings)} promises"
-        listed = "\n".join("- " + textwrap.indent(finding, "  ").lstrip() for finding in findings)
-        raise AssertionError(f"{type(resource).__name__} breaks {count}:\n{listed}") from next(
-            filter(None, [*causes, *failures]), None
+    is_operator = isinstance(resource, LinearOperator)
+    if not (callable(run) or (is_operator and run is None and not args)):
+        raise TypeError(
+            f"check_resource needs a function run(plan, device), not {run!r:.80}. "
+            "Only a LinearOperator can do without."
         )
+
+    def findings_on(places: list[torch.device]) -> list[Finding]:
+        found = []
+        if run is not None:
+            found = _findings(Trial(resource, run, args, kwargs, places), promises.BASIC)
+        if is_operator and not found:
+            trial = operators.OperatorTrial.start(resource, kwargs, places)
+            found = _findings(trial, promises.BASIC + operators.PROMISES)
+        return found
+
+    places = _devices()
+    indices = [device.index for device in places if device.type != "cpu"]
+    with (
+        torch.random.fork_rng(indices, device_type=places[0].type),
+        _failures_of_destroy(resource) as failures,
+    ):
+        findings = findings_on(places)
+        # On a simulated device, a host library's result is copied, which hides some faults. With
+        # real GPUs the CPU is left alone: a CUDA library may crash on host memory.
+        if not findings and places[0].type == "sim" and _builds_on_cpu(resource, args, kwargs):
+            findings = [(f"On the CPU: {text}", why) for text, why in findings_on([devices.HOST])]
+
+    if failures:
+        findings.append((f"A plan can be destroyed: destroy raised {failures[0]!r}.", failures[0]))
+    if findings:
+        texts, causes = zip(*findings, strict=True)
+        count = "1 promise" if len(texts) == 1 else f"{len(texts)} promises"
+        listed = "\n".join("- " + textwrap.indent(text, "  ").lstrip() for text in texts)
+        cause = next(filter(None, causes), None)
+        raise AssertionError(f"{type(resource).__name__} breaks {count}:\n{listed}") from cause
 
 
 def _devices() -> list[torch.device]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        devices = [torch.device("cpu")]
-    else:
-        devices = [
-            torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())
-        ]
-    if len(devices) == 1:
+    found = devices.accelerators() or [devices.HOST]
+    if len(found) == 1:
         warnings.warn(
-            f"check_resource has only {devices[0]}, so it cannot notice a plan on the wrong "
+            f"check_resource has only {found[0]}, so it cannot notice a plan on the wrong "
             "device. Call devres.testing.simulate(2) first.",
             stacklevel=3,
         )
-    return devices
+    return found
 
 
-def _try(trial: Trial, promises: list[Promise]) -> list[tuple[Promise, Exception]]:
-    errors = []
-    for promise in promises:
-        try:
-            promise.check(trial)
-        except NoTensors as error:
-            raise TypeError(*error.args) from None
-        except Exception as error:
-            errors.append((promise, error))
-        finally:
-            trial.resource.clear()
-    return errors
+def _builds_on_cpu(resource: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
+    """A resource that is meant for accelerators alone may refuse."""
+    try:
+        if isinstance(resource, LinearOperator) and not args:
+            resource, kwargs = standing_in(resource, kwargs), {}
+        with resource.use(devices.HOST, *args, **kwargs):
+            return True
+    except Exception as error:
+        warnings.warn(
+            f"check_resource left out the CPU, where build raised {error!r}.", stacklevel=3
+        )
+        return False
+    finally:
+        resource.clear()
 
 
-def _describe(promise: Promise, error: Exception) -> str:
-    seen = str(error) if isinstance(error, Broken) else f"the check raised {error!r}"
-    return f"{promise.words}: {seen}.\n{promise.repair}"
+def _findings(trial: Trial, basic: list[Promise]) -> list[Finding]:
+    """The first basic promise that is broken, since each rests on those before; else any others."""
+    for each in basic:
+        if finding := _try(trial, each):
+            return [finding]
+    return [finding for each in promises.FURTHER if (finding := _try(trial, each))]
+
+
+def _try(trial: Trial, promise: Promise) -> Finding | None:
+    torch.manual_seed(0)
+    try:
+        promise.check(trial)
+    except Misuse as error:
+        raise TypeError(*error.args) from None
+    except Broken as error:
+        return f"{promise.words}: {error}.\n{error.repair or promise.repair}", error.__cause__
+    except Exception as error:
+        return f"{promise.words}: the check raised {error!r}.\n{promise.repair}", error
+    finally:
+        trial.resource.clear()
+    return None
 
 
 @contextlib.contextmanager
-def _failures_of_destroy() -> Iterator[list[BaseException]]:
-    """devres logs these instead of raising them."""
-    failures: list[BaseException] = []
+def _failures_of_destroy(resource: DeviceResource) -> Iterator[list[Exception]]:
+    """Collect what `destroy` raises, which devres never passes on to a caller.
 
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.exc_info and record.exc_info[1] and "destroy" in str(record.msg):
-                failures.append(record.exc_info[1])
+    It runs on frozen views and on copies, which have only their class in common with the resource.
+    So for the time of the check, the resource and those within it belong to subclasses that watch.
+    """
+    failures: list[Exception] = []
 
-    logger, collector = logging.getLogger("devres"), Collector(logging.ERROR)
-    logger.addHandler(collector)
+    def watched(kind: Any) -> type:
+        def destroy(self: Any) -> Callable[[object], None]:
+            # `devres.resource` keeps its function on the instance, which a property overrules.
+            own = vars(self).get("destroy") or super(subclass, self).destroy
+
+            @functools.wraps(own)
+            def watch(plan: object) -> None:
+                try:
+                    own(plan)
+                except Exception as error:
+                    failures.append(error)
+
+            return watch
+
+        subclass = type(kind)(kind.__name__, (kind,), {"destroy": property(destroy)})
+        return subclass
+
+    kinds = {each: type(each) for each in resource.modules() if isinstance(each, DeviceResource)}
     try:
+        for each, kind in kinds.items():
+            each.clear()
+            each.__class__ = watched(kind)
         yield failures
     finally:
-        logger.removeHandler(collector)
+        for each, kind in kinds.items():
+            each.clear()
+            each.__class__ = kind

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from devres.core import torch_private
 from devres.testing.contract.interleaving import untraced
-from devres.testing.simulation import _torch
 
 _MAX_OBJECTS_SEARCHED = 10_000
 
@@ -24,6 +24,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list | Mapping):
         for element in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(element)
+
+
+def on_host(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
 def devices_held_by(plan: Any) -> set[torch.device]:
@@ -125,11 +129,11 @@ class WriteWatch:
         return Mode()
 
     def _observe(self, thread: int, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        inputs = [t for t in tensors_in((args, kwargs)) if _torch.has_own_memory(t)]
-        versions = [_torch.version(tensor) for tensor in inputs]
+        inputs = [t for t in tensors_in((args, kwargs)) if _has_own_memory(t)]
+        versions = [_version_of(tensor) for tensor in inputs]
         result = func(*args, **kwargs)
-        written = [t for t, v in zip(inputs, versions, strict=True) if _torch.version(t) != v]
-        outputs = [t for t in (*tensors_in(result), *written) if _torch.has_own_memory(t)]
+        written = [t for t, v in zip(inputs, versions, strict=True) if _version_of(t) != v]
+        outputs = [t for t in (*tensors_in(result), *written) if _has_own_memory(t)]
         for tensor in inputs:
             _, writers = self._writes.get((tensor.device, tensor.data_ptr()), (None, []))
             if thread in writers and writers[-1] != thread:
@@ -140,3 +144,16 @@ class WriteWatch:
             address = tensor.device, tensor.data_ptr()
             self._writes.setdefault(address, (tensor, []))[1].append(thread)
         return result
+
+
+def _has_own_memory(tensor: Tensor) -> bool:
+    """False for sparse, meta and empty tensors, and for the wrappers of torch.func."""
+    try:
+        return tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def _version_of(tensor: Tensor) -> int:
+    """How often torch has written to the tensor. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else torch_private.version_of(tensor)

@@ -1,7 +1,4 @@
-"""What a resource's author has to get right: one function for each promise.
-
-Each starts with no plans, and raises if the promise is broken.
-"""
+"""What the author of any resource has to get right: one function for each promise."""
 
 import copy
 import io
@@ -9,7 +6,7 @@ import pickle
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,23 +14,48 @@ from torch import Tensor, nn
 
 from devres.testing.contract import observation
 from devres.testing.contract.interleaving import Turns, in_threads
-from devres.testing.contract.trial import SEEDS, Broken, Trial, on_host
+from devres.testing.contract.observation import on_host
+from devres.testing.contract.trial import SEEDS, Broken, Trial, promise
 
 _FREE_RUNNING_ROUNDS = 5
 
 
+@promise(
+    "A plan can be built and used on the device that was asked for",
+    "Check that build puts everything on its `device`, and that run uses that device too.",
+)
+def works(trial: Trial) -> None:
+    """Also notes the results of a new plan's first run, which nothing can have disturbed."""
+    for seed in SEEDS:
+        trial.resource.clear()
+        trial.expected[seed] = trial.result(seed)
+
+
+@promise(
+    "The same values give the same plan",
+    "Let build depend only on the device, its arguments and the resource's attributes, not on "
+    "globals or random numbers. Let run draw random inputs from torch only.",
+)
 def rebuilds_alike(trial: Trial) -> None:
     lease = trial.lease()
-    trial.expect(trial.result(lease), "with a second plan built from the same values")
-    trial.resource.clear()
-    trial.expect(trial.result(lease), "with a lease entered again after an eviction")
+    for situation in (
+        "a second plan built from the same values",
+        "a lease entered after an eviction",
+    ):
+        with lease as plan:
+            trial.expect(trial.run(plan), f"with {situation}")
+        trial.resource.clear()
 
 
+@promise(
+    "A plan is built on the device that was asked for",
+    "Pass build's `device` to all that it makes; many libraries default to device 0.",
+)
 def builds_on_the_device(trial: Trial) -> None:
     for device in trial.devices:
         try:
             with trial.lease(device) as plan:
-                _expect_only(device, observation.devices_held_by(plan), "holds memory on")
+                _expect_only(device, trial.devices_held_by(plan, device), "holds memory on")
                 result = trial.run(plan, device)
                 _expect_only(device, {tensor.device for tensor in result}, "gave a result on")
                 trial.expect(result, f"on {device} instead of {trial.device}")
@@ -49,12 +71,20 @@ def _expect_only(device: torch.device, found: set[torch.device], verb: str) -> N
             raise Broken(f"the plan for the device {device} {verb} {other}")
 
 
+@promise(
+    "A plan can be used again",
+    "Reset the plan's working state at the start of each use.",
+)
 def is_reusable(trial: Trial) -> None:
     with trial.lease() as plan:
         for seed in (*SEEDS, 0):
             trial.expect(trial.run(plan, seed=seed), "with a plan that had been used before", seed)
 
 
+@promise(
+    "A result belongs to the caller",
+    "Return a new tensor, or clone the buffer before the lease ends.",
+)
 def results_are_the_callers(trial: Trial) -> None:
     with trial.lease() as plan:
         first = trial.run(plan)
@@ -84,16 +114,37 @@ def _is_rewritten(tensor: Tensor, run: Callable[[], object]) -> bool:
         raw.copy_(saved)
 
 
+@promise(
+    "A plan works in any thread, and is built for any stream",
+    "Keep nothing of a plan in thread-local storage, and take the stream in build.",
+)
 def follows_threads_and_streams(trial: Trial) -> None:
-    in_threads(1, lambda _: trial.result(trial.lease()))
-    trial.expect(trial.result(trial.lease()), "with a plan that another thread had built")
+    in_threads(1, lambda _: trial.result())
+    trial.expect(trial.result(), "with a plan that another thread had built")
     if trial.device.type != "cpu":
         with torch.Stream(trial.device):
-            trial.expect(trial.result(trial.lease()), "on another stream")
+            trial.expect(trial.result(), "on another stream")
 
 
-def runs_concurrently(trial: Trial) -> None:
-    sharing = "one plan" if trial.resource.shareable else "a plan each"
+@promise(
+    "A shareable plan serves several threads at once",
+    "Set shareable = False, so that each thread is lent a plan of its own.",
+)
+def serves_threads_at_once(trial: Trial) -> None:
+    if trial.resource.shareable:
+        _run_concurrently(trial, "one plan")
+
+
+@promise(
+    "Plans that are lent at the same time share nothing",
+    "Make all working memory in build, not in a global, a class attribute or a cache.",
+)
+def shares_nothing(trial: Trial) -> None:
+    if not trial.resource.shareable:
+        _run_concurrently(trial, "a plan each")
+
+
+def _run_concurrently(trial: Trial, sharing: str) -> None:
     with ExitStack() as stack:
         plans = [stack.enter_context(trial.lease()) for _ in SEEDS]
 
@@ -119,13 +170,17 @@ def runs_concurrently(trial: Trial) -> None:
                 trial.expect(result, f"in {len(plans)} threads with {sharing}", seed)
 
 
+@promise(
+    "Copies are independent",
+    "Keep only plain values and tensors on the resource, and make native objects in build.",
+)
 def survives_copies(trial: Trial) -> None:
-    trial.result(trial.lease())
+    trial.result()
     for kind, duplicate in (("a deep copy", copy.deepcopy), ("an unpickled copy", _repickle)):
         other = duplicate(trial.resource)
-        trial.expect(trial.result(other.use(trial.device, *trial.args)), f"with {kind}")
+        trial.expect(trial.of(other).result(), f"with {kind}")
         other.clear()
-        trial.expect(trial.result(trial.lease()), f"after the plans of {kind} were destroyed")
+        trial.expect(trial.result(), f"after the plans of {kind} were destroyed")
 
 
 def _repickle(resource: Any) -> Any:
@@ -148,35 +203,44 @@ def _repickle(resource: Any) -> Any:
     return Unpickler(io.BytesIO(file.getvalue())).load()
 
 
+@promise(
+    "Moving the model changes no result",
+    "Take the device from build's argument, and free only the given plan in destroy.",
+)
 def survives_moves(trial: Trial) -> None:
     if (resource := _copy_if_possible(trial.resource)) is None:
         return
     parent = nn.ModuleList([resource])
     for home in (*reversed(trial.devices), torch.device("cpu")):
         parent.to(home)
-        result = trial.result(resource.use(trial.device, *trial.args))
-        trial.expect(result, f"after a move to {home}")
+        trial.expect(trial.of(resource).result(), f"after a move to {home}")
     resource.clear()
 
 
+@promise(
+    "A plan is never stale",
+    "Let update refresh all that build derives from the sources, or return False.",
+)
 def follows_edits(trial: Trial) -> None:
     if (resource := _copy_if_possible(trial.resource)) is None:
         return
-    args = tuple(map(_clone_sources, trial.args))
-    trial.result(resource.use(trial.device, *args))
+    trial = trial.of(resource)
+    trial.args = _clone_sources(trial.args)
+    trial.kwargs = {name: _clone_sources(value) for name, value in trial.kwargs.items()}
+    trial.result()
     state = [value for module in resource.modules() for value in vars(module).values()]
-    sources = _sources_in((*args, *state, *resource.parameters(), *resource.buffers()))
+    state += [*trial.args, *trial.kwargs.values()]
+    sources = _sources_in((*state, *resource.parameters(), *resource.buffers()))
     for source in {id(source): source for source in sources}.values():
         with torch.no_grad():
             source *= 0.5
         try:
             cold = copy.deepcopy(resource)
-            expected = trial.result(cold.use(trial.device, *args))
+            expected = trial.of(cold).result()
             cold.clear()
         except Exception:
             break  # The resource is entitled to refuse values that we made up.
-        result = trial.result(resource.use(trial.device, *args))
-        if problem := observation.difference(result, expected):
+        if problem := observation.difference(trial.result(), expected):
             raise Broken(
                 f"after a source of shape {tuple(source.shape)} was edited, run gave {problem}, "
                 "compared with a new plan"
@@ -201,7 +265,7 @@ def _clone_sources(value: Any) -> Any:
 
 def _sources_in(value: Any) -> Iterator[Any]:
     """Those that can be scaled in place. Integers are left alone: they are often indices."""
-    if type(value) is tuple:
+    if type(value) in (tuple, list):
         for element in value:
             yield from _sources_in(element)
     elif isinstance(value, Tensor):
@@ -211,68 +275,15 @@ def _sources_in(value: Any) -> Iterator[Any]:
         yield value
 
 
-class Promise(NamedTuple):
-    check: Callable[[Trial], None]
-    words: str
-    repair: str
-
-
-REPEATABLE = Promise(
-    rebuilds_alike,
-    "The same values give the same plan",
-    "Let build depend only on the device, its arguments and the resource's attributes, not on "
-    "globals or random numbers. Let run draw random inputs from torch only.",
-)
-REUSABLE = Promise(
-    is_reusable,
-    "A plan can be used again",
-    "Reset the plan's working state at the start of each use.",
-)
-
-
-def promises_of(resource: Any) -> list[Promise]:
-    if resource.shareable:
-        concurrent = Promise(
-            runs_concurrently,
-            "A shareable plan serves several threads at once",
-            "Set shareable = False, so that each thread is lent a plan of its own.",
-        )
-    else:
-        concurrent = Promise(
-            runs_concurrently,
-            "Plans that are lent at the same time share nothing",
-            "Make all working memory in build, not in a global, a class attribute or a cache.",
-        )
-    return [
-        Promise(
-            builds_on_the_device,
-            "A plan is built on the device that was asked for",
-            "Pass build's `device` to all that it makes; many libraries default to device 0.",
-        ),
-        Promise(
-            results_are_the_callers,
-            "A result belongs to the caller",
-            "Return a new tensor, or clone the buffer before the lease ends.",
-        ),
-        Promise(
-            follows_threads_and_streams,
-            "A plan works in any thread, and is built for any stream",
-            "Keep nothing of a plan in thread-local storage, and take the stream in build.",
-        ),
-        concurrent,
-        Promise(
-            survives_copies,
-            "Copies are independent",
-            "Keep only plain values and tensors on the resource, and make native objects in build.",
-        ),
-        Promise(
-            survives_moves,
-            "Moving the model changes no result",
-            "Take the device from build's argument, and free only the given plan in destroy.",
-        ),
-        Promise(
-            follows_edits,
-            "A plan is never stale",
-            "Let update refresh all that build derives from the sources, or return False.",
-        ),
-    ]
+# Without a plan that works and results that repeat, no later comparison would mean anything.
+BASIC = [works, rebuilds_alike, is_reusable]
+FURTHER = [
+    builds_on_the_device,
+    results_are_the_callers,
+    follows_threads_and_streams,
+    serves_threads_at_once,
+    shares_nothing,
+    survives_copies,
+    survives_moves,
+    follows_edits,
+]

@@ -1,68 +1,90 @@
-"""Runs a user's `run` on a resource's plans, and compares the results with the first ones."""
+"""Runs some work on a resource's plans, and compares the results with the first ones."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from devres.core.resource import DeviceResource
-from devres.testing.contract.observation import SeededInputs, difference, tensors_in
+from devres.testing.contract.observation import (
+    SeededInputs,
+    devices_held_by,
+    difference,
+    on_host,
+    tensors_in,
+)
 
 # One set of random inputs for each of the threads that run together.
 SEEDS = range(4)
 
 
 class Broken(Exception):
-    """A promise does not hold. The message says what was seen."""
+    """A promise does not hold. The message says what was seen, and `repair` may know the cause."""
+
+    def __init__(self, seen: str, repair: str | None = None) -> None:
+        super().__init__(seen)
+        self.repair = repair
 
 
-class NoTensors(TypeError):
-    """A fault of the caller's `run`, not of the resource."""
+class Misuse(TypeError):
+    """A fault in the call of `check_resource`, not in the resource."""
 
 
+@dataclass
 class Trial:
-    def __init__(
-        self,
-        resource: DeviceResource,
-        run: Callable[[Any, torch.device], Any],
-        args: tuple[Any, ...],
-        devices: list[torch.device],
-    ) -> None:
-        self.resource, self.args, self.devices = resource, args, devices
-        self.device = devices[0]
-        self._run = run
-        self._expected: dict[int, list[Tensor]] = {}
+    resource: Any
+    work: Callable[[Any, torch.device], object]
+    args: tuple[object, ...]
+    kwargs: dict[str, Any]
+    devices: list[torch.device]
+    expected: dict[int, list[Tensor]] = field(default_factory=dict)  # by seed
 
-    def lease(self, device: torch.device | None = None) -> Any:
-        return self.resource.use(device or self.device, *self.args)
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    def lease(self, device: torch.device | None = None) -> AbstractContextManager[Any]:
+        return self.resource.use(device or self.device, *self.args, **self.kwargs)
+
+    def devices_held_by(self, plan: object, device: torch.device) -> set[torch.device]:
+        return devices_held_by(plan)
+
+    def of(self, resource: DeviceResource) -> "Trial":
+        """The same trial of a copy, which must give the same results."""
+        trial = copy.copy(self)
+        trial.resource = resource
+        return trial
 
     def run(self, plan: Any, device: torch.device | None = None, seed: int = 0) -> list[Tensor]:
-        """The very tensors that `run` returned."""
+        """The very tensors that the work returned."""
         with SeededInputs(seed):
-            returned = self._run(plan, device or self.device)
+            returned = self.work(plan, device or self.device)
         if not (tensors := list(tensors_in(returned))):
-            raise NoTensors(
+            raise Misuse(
                 "check_resource needs run(plan, device) to return a tensor, or a tuple, list or "
                 f"dict of tensors, but it returned {type(returned).__name__}."
             )
         return tensors
 
-    def result(self, lease: Any, device: torch.device | None = None, seed: int = 0) -> list[Tensor]:
+    def result(self, seed: int = 0) -> list[Tensor]:
         """A copy on the host, taken while the plan is still lent."""
-        with lease as plan:
-            return on_host(self.run(plan, device, seed))
-
-    def record_expected(self) -> None:
-        """The results of a new plan's first run, which nothing can have disturbed."""
-        for seed in SEEDS:
-            self.resource.clear()
-            self._expected[seed] = self.result(self.lease(), seed=seed)
+        with self.lease() as plan:
+            return on_host(self.run(plan, seed=seed))
 
     def expect(self, result: list[Tensor], situation: str, seed: int = 0) -> None:
-        if problem := difference(on_host(result), self._expected[seed]):
+        if problem := difference(on_host(result), self.expected[seed]):
             raise Broken(f"{situation}, run gave {problem}")
 
 
-def on_host(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+class Promise(NamedTuple):
+    check: Callable[[Any], None]  # starts with no plans, and raises if the promise is broken
+    words: str
+    repair: str
+
+
+def promise(words: str, repair: str) -> Callable[[Callable[[Any], None]], Promise]:
+    return lambda check: Promise(check, words, repair)

@@ -1,4 +1,4 @@
-"""Every private torch name that devres.testing uses. Checked on torch 2.11, 2.13, 2.14, 2.16."""
+"""Every private torch name that the simulator uses. Checked on torch 2.11, 2.13, 2.14, 2.16."""
 
 import types
 from collections.abc import Callable, Sequence
@@ -70,14 +70,3 @@ def copy_coalesced(
             views = utils._unflatten_dense_tensors(flat.to(device, copy=True), chunk)
             on_device += [view.data for view in views]  # .data: a version counter each
     return [list(utils._reorder_tensors_as(on_device, tensors)) for on_device in copies]
-
-
-def version(tensor: torch.Tensor) -> int:
-    """How often torch has written to the tensor. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def has_own_memory(tensor: torch.Tensor) -> bool:
-    """False for sparse, meta and empty tensors, and for the wrappers of torch.func."""
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return not wrapped and torch._C._has_storage(tensor) and tensor.data_ptr() != 0
