@@ -1,5 +1,6 @@
 """One network in two forms: with plans, and as plain tensor code to check it against."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -39,27 +40,50 @@ class OwnScale(devres.DeviceResource):
         return ScalePlan(self.gain + self.offset, device)
 
 
+class Mix(devres.LinearOperator):
+    """x + weights * (x shifted by one) in a host library, with learned weights."""
+
+    arrays = "numpy"
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+        self.weights = nn.Parameter(random_factors() / 4)
+
+    def build(self, device):
+        return np.eye(WIDTH) + np.roll(np.diag(self.weights.numpy()), -1, axis=1)
+
+    def matvec(self, plan, x):
+        return plan @ x
+
+    def rmatvec(self, plan, y):
+        return plan.T @ y
+
+    def derivative(self, x, weights):
+        return weights * x.roll(1, -1)
+
+
 class Planned(nn.Module):
-    """Its plans come from a parameter and a buffer that are passed, and from two that are owned."""
+    """Its plans come from parameters and buffers that are passed or owned, and from operators."""
 
     def __init__(self, source_check):
         super().__init__()
         self.gain = nn.Parameter(random_factors())
         self.register_buffer("mask", random_factors())
-        self.passed, self.own = Scale(), OwnScale()
-        self.passed.source_check = self.own.source_check = source_check
+        self.passed, self.own, self.mix = Scale(), OwnScale(), Mix()
+        self.passed.source_check = self.own.source_check = self.mix.source_check = source_check
         self.nufft = Nufft(random_factors()[None] * 3, WIDTH, source_check=source_check)
 
     def forward(self, x):
         x = Multiply.apply(x, self.gain, self.passed.use(x, self.gain))
         x = Multiply.apply(x, self.mask, self.passed.use(x, self.mask))
         x = Multiply.apply(x, self.own.gain, self.own.use(x))
-        return self.nufft(x).real
+        return self.nufft(self.mix(x)).real
 
 
 class Plain(Planned):
     def forward(self, x):
         x = x * self.gain * self.mask * (self.own.gain + self.own.offset)
+        x = x + self.mix.weights * x.roll(1, -1)
         modes = torch.arange(WIDTH, device=x.device) - WIDTH // 2
         return x @ torch.cos(modes[:, None] * self.nufft.points)
 

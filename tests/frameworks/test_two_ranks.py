@@ -125,9 +125,9 @@ def test_fsdp2(rank):
 
     join()
     mesh = init_device_mesh("cpu", (2,))
-    for reshard in (True, False):
+    for reshard, operator_alone in itertools.product((True, False), repeat=2):
         model = warm(0)
-        for module in (model[1], model):
+        for module in [model[1].mix] * operator_alone + [model[1], model]:
             fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
         train(model, data()[:, rank::2], optimizer_for(model, fused=False))
         with devres.Pool(model) as pool, pytest.raises(ValueError, match="sharded over ranks"):

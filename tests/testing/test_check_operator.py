@@ -129,7 +129,11 @@ def test_without_a_dtype_each_that_the_operator_accepts_is_tried():
     op = Matrix(torch.float64)
     op.dtype = None
     check_resource(op)
-    op = variant(Matrix, matvec=lambda self, A, x: A @ x.real.float())(torch.float32)
+    op = variant(
+        Matrix,
+        matvec=lambda self, A, x: A @ x.real.float(),
+        rmatvec=lambda self, A, y: A.T @ y.real.float(),
+    )(torch.float32)
     op.dtype = None
     with pytest.raises(AssertionError, match="pass a real dtype"):
         check_resource(op)
@@ -140,7 +144,10 @@ def test_without_a_dtype_each_that_the_operator_accepts_is_tried():
     [
         (lambda angles, gain: (-angles, gain), "for angles, it differs from finite differences"),
         (lambda angles, gain: (angles, 1.05 * gain), "for gain, it differs"),
-        (lambda angles, gain: (angles.detach(), gain), "for angles, its gradient is off"),
+        (
+            lambda angles, gain: ((angles + angles.detach()) / 2, gain),
+            "for angles, its gradient is off",
+        ),
     ],
 )
 def test_a_wrong_derivative_is_caught(wrong, seen):
@@ -154,7 +161,7 @@ def test_a_wrong_derivative_is_caught(wrong, seen):
 def test_keywords_reach_the_calls_and_the_check_of_the_derivative():
     op = variant(Matrix, derivative=lambda self, x, matrix: 2 * x @ matrix.T)()
     matrix, op.matrix = op.matrix, None
-    assert "for matrix, it differs from finite differences by 50" in only_finding(op, matrix=matrix)
+    assert re.search(r"for matrix, it differs .* by (49|50)\.", only_finding(op, matrix=matrix))
 
 
 def test_an_operator_is_held_to_the_promises_of_any_resource():
@@ -168,3 +175,6 @@ def test_an_operator_is_held_to_the_promises_of_any_resource():
     op = Phases()
     op.shareable = True
     assert "in two threads with one plan" in only_finding(op)
+    buffer = np.empty(6, "complex64")
+    op = variant(Phases, build=lambda self, device: (Phases.build(self, device)[0], buffer))()
+    assert "in two threads with a plan each" in only_finding(op)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from devres.core import torch_private
+from devres import _torch
 from devres.testing.contract.interleaving import untraced
 
 _MAX_OBJECTS_SEARCHED = 10_000
@@ -147,13 +147,10 @@ class WriteWatch:
 
 
 def _has_own_memory(tensor: Tensor) -> bool:
-    """False for sparse, meta and empty tensors, and for the wrappers of torch.func."""
-    try:
-        return tensor.data_ptr() != 0
-    except RuntimeError:
-        return False
+    """False for sparse, meta and empty tensors too."""
+    return _torch.has_own_memory(tensor) and tensor.data_ptr() != 0
 
 
 def _version_of(tensor: Tensor) -> int:
     """How often torch has written to the tensor. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else torch_private.version_of(tensor)
+    return 0 if tensor.is_inference() else _torch.version_of(tensor)

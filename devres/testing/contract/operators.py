@@ -46,7 +46,8 @@ class OperatorTrial(Trial):
 
     def _accepts(self, dtype: torch.dtype) -> bool:
         try:
-            self.calls[0](self.random(self.shapes[0], dtype))
+            for call, shape in zip(self.calls, self.shapes, strict=False):
+                call(self.random(shape, dtype))
         except Exception:
             return False
         return True
@@ -65,11 +66,18 @@ class OperatorTrial(Trial):
     def lease(self, device: torch.device | None = None) -> AbstractContextManager[Any]:
         return contextlib.nullcontext(self.calls)
 
+    def own_lease(self, device: torch.device) -> AbstractContextManager[Any]:
+        """One like those that the operator takes for data on that device."""
+        op = self.resource
+        return standing_in(op, self.kwargs).use("cpu" if op.arrays == "numpy" else device)
+
     def devices_held_by(self, plan: object, device: torch.device) -> set[torch.device]:
-        if self.resource.arrays == "numpy":
-            return set()
-        with standing_in(self.resource, self.kwargs).use(device) as built:
+        with self.own_lease(device) as built:
             return observation.devices_held_by(built)
+
+    def build_for_two_threads(self) -> None:
+        with self.own_lease(self.device), self.own_lease(self.device):
+            pass
 
     def random(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.randn(shape, dtype=dtype).to(self.device)

@@ -145,6 +145,7 @@ def shares_nothing(trial: Trial) -> None:
 
 
 def _run_concurrently(trial: Trial, sharing: str) -> None:
+    trial.build_for_two_threads()
     with ExitStack() as stack:
         plans = [stack.enter_context(trial.lease()) for _ in SEEDS]
 

@@ -53,6 +53,9 @@ class Trial:
     def devices_held_by(self, plan: object, device: torch.device) -> set[torch.device]:
         return devices_held_by(plan)
 
+    def build_for_two_threads(self) -> None:
+        """A thread that had to build would fall out of step. Here, entering the leases builds."""
+
     def of(self, resource: DeviceResource) -> "Trial":
         """The same trial of a copy, which must give the same results."""
         trial = copy.copy(self)
