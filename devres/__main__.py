@@ -1,7 +1,6 @@
 """`python -m devres`: versions, devices, what loads, and how to mend what does not."""
 
 import argparse
-import importlib
 import logging
 import platform
 import sys
@@ -12,17 +11,10 @@ import numpy as np
 import torch
 
 import devres
-from devres._libraries import Library
 from devres.core import cuda_compare, devices
 from devres.cuda import libraries
 from devres.nufft import backends
-
-_PYFFTW = Library(
-    "pyfftw",
-    "faster Nufft.normal on the CPU",
-    "pip install pyfftw",
-    lambda: importlib.import_module("pyfftw"),
-)
+from devres.nufft.convolution.ffts import PYFFTW
 
 
 def main() -> None:
@@ -83,7 +75,7 @@ def _gpu(device: torch.device) -> Iterator[str]:
 
 def _libraries() -> Iterator[str]:
     for_nufft = [plan.library for name, plan in backends.BACKENDS.items() if name != "torch"]
-    for library in *for_nufft, _PYFFTW, libraries.CUFFT:
+    for library in *for_nufft, PYFFTW, libraries.CUFFT:
         purpose = library.purpose
         if library.needs_gpu and not torch.cuda.is_available():
             purpose += ", but there is no GPU"
