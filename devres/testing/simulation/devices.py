@@ -6,6 +6,7 @@ import threading
 
 import torch
 
+from devres.core.devices import resolve
 from devres.testing.simulation import _torch, device_module, library, operators, transfers
 
 MAX_DEVICES = 64  # kMaxDevices in devices.h
@@ -41,12 +42,9 @@ def set_capacity(device: torch.device | str | int, nbytes: int | None) -> None:
     """
     if device_module.count == 0:
         raise RuntimeError("There are no simulated devices yet: call simulate(n) first.")
-    where = torch.device("sim", device) if isinstance(device, int) else torch.device(device)
-    if where.type != "sim" or (where.index or 0) >= device_module.count:
-        raise ValueError(
-            f"set_capacity needs a simulated device, sim:0 to sim:{device_module.count - 1}, "
-            f"not {where}."
-        )
+    where = resolve(device, "set_capacity", by_index=True)
+    if where.type != "sim":
+        raise ValueError(f"set_capacity needs a simulated device, such as sim:0, not {where}.")
     if nbytes is not None:
         if isinstance(nbytes, bool) or not isinstance(nbytes, numbers.Integral):
             raise TypeError(
@@ -54,8 +52,7 @@ def set_capacity(device: torch.device | str | int, nbytes: int | None) -> None:
             )
         if not 0 <= nbytes < 2**63:
             raise ValueError(f"The capacity must be from 0 to 2**63 - 1 bytes, not {nbytes}.")
-    index = _torch.device_index(where)
-    library.load().sim_set_capacity(index, -1 if nbytes is None else int(nbytes))
+    library.load().sim_set_capacity(where.index, -1 if nbytes is None else int(nbytes))
 
 
 def _refuse_if_too_late(n: int) -> None:
