@@ -280,7 +280,8 @@ def through_old_vmap(function: Callable[..., list[Tensor]], *inputs: Tensor) -> 
     level = max(level for level in range(1, 64) if any(has(each, level) for each in inputs))
     in_dims = tuple(0 if has(each, level) else None for each in inputs)
     unwrapped = [torch._remove_batch_dim(x, level, 0, 0) if has(x, level) else x for x in inputs]
-    return [torch._add_batch_dim(y, 0, level) for y in torch.vmap(function, in_dims)(*unwrapped)]
+    results = torch.vmap(function, in_dims)(*unwrapped)
+    return [torch._add_batch_dim(each.contiguous(), 0, level) for each in results]
 
 
 def below_autograd() -> AbstractContextManager[object]:

@@ -3,8 +3,9 @@
 import math
 import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from devres import DeviceResource
 from devres.cuda import libraries
 from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan, unscaled_fft
-from devres.cuda.torch_private import can_bypass_torch
+from devres.operator import Frozen, LinearMap, PlanOwner, Tensors, apply, are_ordinary
 
 # The power of the size by which each norm scales the forward transform and the inverse.
 _POWERS = {None: (0, -1), "backward": (0, -1), "ortho": (-0.5, -0.5), "forward": (-1, 0)}
@@ -22,7 +23,7 @@ _POWERS = {None: (0, -1), "backward": (0, -1), "ortho": (-0.5, -0.5), "forward":
 _CUFFT_ALLOC_FAILED, _CUFFT_INTERNAL_ERROR = 2, 5
 
 
-class FFT(DeviceResource):
+class FFT(PlanOwner, DeviceResource[Plan]):
     """The complex FFT over the last `len(shape)` axes, with any batch shape in front.
 
     `fft(x)` and `fft.inverse(y)` equal `torch.fft.fftn` and `ifftn`, gradients included. On CUDA
@@ -99,46 +100,52 @@ class FFT(DeviceResource):
         power = _powers(self.norm)[int(inverse)]  # torch 2.11 cannot compile a bool index
         if x.numel() == 0:  # which torch.fft refuses
             return x.to(_complex_dtype(x.dtype)).clone()
-        if _suits_cufft(x):
-            return _cufft(x, self, inverse, math.prod(shape) ** power)
-        transform = torch.fft.ifftn if inverse else torch.fft.fftn
         dtype = _complex_dtype(x.dtype)
+        # A recorded graph gets torch.fft, which a compiler can fuse, and which runs without devres.
+        is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if x.is_cuda and not is_recorded and _has_cufft():
+            # The plan converts straight into its output, but derivatives must see the conversion.
+            x = x if are_ordinary(x, ()) else x.to(dtype)
+            return apply(CufftMap(shape, math.prod(shape) ** power), self, x, {}, inverse)
+        transform = torch.fft.ifftn if inverse else torch.fft.fftn
         if not x.is_complex():
             dtype = torch.float64 if dtype == torch.complex128 else torch.float32
         return transform(x.to(dtype), dim=tuple(range(-len(shape), 0)), norm=self.norm)
 
 
-class _Cufft(torch.autograd.Function):
+@dataclass(frozen=True)
+class CufftMap(LinearMap):
     """A scaled transform. Its adjoint is the other direction at the same scale."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
-        ctx.adjoint, ctx.is_complex = (fft, not inverse, scale), x.is_complex()
-        return _run_plan(x, fft, inverse, scale)
+    scale: float
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        (grad,), (fft, inverse, scale) = grads, ctx.adjoint
-        if _suits_cufft(grad):
-            grad = _cufft(grad, fft, inverse, scale)
+    def result_shape(self, x: Tensor, tensors: Tensors, adjoint: bool) -> Sequence[int]:
+        return x.shape
+
+    def freeze(
+        self, owner: FFT, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
+    ) -> Frozen:
+        return _ScaledPlans(owner, self.scale)
+
+    def default_owner(self) -> FFT:
+        return FFT(self.shape)
+
+
+@dataclass
+class _ScaledPlans(Frozen):
+    """An FFT's plans depend on nothing that can change, so there is no snapshot to keep."""
+
+    fft: FFT
+    scale: float
+
+    def compute(self, x: Tensor, adjoint: bool, /, **unfrozen: Tensor) -> Tensor:
+        shape = self.fft.shape
+        if x.numel() > MAX_ELEMENTS:
+            out = unscaled_fft(x.detach(), len(shape), adjoint).contiguous()
         else:
-            grad = unscaled_fft(grad, len(fft.shape), inverse) * scale
-        return grad if ctx.is_complex else grad.real, None, None, None
-
-
-def _cufft(x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
-    needs_grad = x.requires_grad and torch.is_grad_enabled()
-    return (_Cufft.apply if needs_grad else _run_plan)(x, fft, inverse, scale)
-
-
-def _run_plan(x: Tensor, fft: FFT, inverse: bool, scale: float) -> Tensor:
-    with fft.use(x, _complex_dtype(x.dtype), x.numel() // math.prod(fft.shape)) as plan:
-        out = plan.execute(x, inverse=inverse)
-    return out if scale == 1 else out.mul_(scale)
-
-
-def _suits_cufft(x: Tensor) -> bool:
-    return x.is_cuda and can_bypass_torch(x) and x.numel() <= MAX_ELEMENTS and _has_cufft()
+            with self.fft.use(x, _complex_dtype(x.dtype), x.numel() // math.prod(shape)) as plan:
+                out = plan.execute(x, inverse=adjoint)
+        return out if self.scale == 1 else out.mul_(self.scale)
 
 
 @cache

@@ -40,6 +40,9 @@ class Call:
     def is_frozen(self) -> bool:
         return self.frozen is not None or self.token is not None
 
+    def anew(self) -> "Call":
+        return Call(self.linear_map, self.owner, self.names)
+
     def apply(self, tensors: Sequence[Tensor], x: Tensor, adjoint: bool) -> Tensor:
         if self.frozen is not None and _torch.are_ordinary(x, tensors):  # a plain backward pass
             return self.run(x, self.read(tensors), adjoint)
@@ -214,8 +217,8 @@ class _Apply(torch.autograd.Function):
         data = [grad, x] if ctx.adjoint else [x, grad]
         found = dict(zip(varied, call.derive("gradients", varied, data, tensors), strict=True))
         by_tensors = [
-            found[name].to(tensor.device) if name in found else None
-            for name, tensor in zip(call.names, tensors, strict=True)
+            found[name].to(device) if name in found else None
+            for name, device in zip(call.names, ctx.devices, strict=True)
         ]
         return None, None, by_data, *by_tensors
 
@@ -223,13 +226,19 @@ class _Apply(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         call, (by_data, *by_tensors) = ctx.call, tangents[2:]
         given = {n: t for n, t in zip(call.names, by_tensors, strict=True) if t is not None}
+
+        def again() -> Call:
+            # No edit can come between a call and its tangent, so a graph needs no token here. One
+            # would not survive torch.func.linearize, which keeps a copy of it as a constant.
+            return call if call.token is None else call.anew()
+
         # torch turns forward mode off here, which would make an enclosing jvp see zero.
         with _torch.forward_mode_enabled():
             x, *tensors = map(graphs.primal, ctx.saved_tensors)
-            terms = [] if by_data is None else [call.apply(tensors, by_data, ctx.adjoint)]
+            terms = [] if by_data is None else [again().apply(tensors, by_data, ctx.adjoint)]
             if given:
                 rule = "adjoint tangent" if ctx.adjoint else "tangent"
-                terms += call.derive(rule, tuple(given), [x, *given.values()], tensors)
+                terms += again().derive(rule, tuple(given), [x, *given.values()], tensors)
             return sum(terms[1:], terms[0])
 
 
@@ -254,6 +263,7 @@ class _ApplyUnderTransforms(_Apply):
                 None if name in read else (tensor, tensor.grad_fn)
                 for name, tensor in zip(ctx.call.names, tensors, strict=True)
             ]
+            ctx.devices = [tensor.device for tensor in tensors]
             is_learned = any(ctx.needs_input_grad[3:])
             ctx.save_for_backward(x if is_learned else None, *ctx.call.read(tensors))
         ctx.save_for_forward(x, *tensors)
@@ -272,7 +282,7 @@ class _ApplyUnderTransforms(_Apply):
             item, *own = (
                 _item(t, axis, index) for t, axis in zip((x, *tensors), axes, strict=True)
             )
-            results.append(Call(call.linear_map, call.owner, call.names).apply(own, item, adjoint))
+            results.append(call.anew().apply(own, item, adjoint))
         return torch.stack(results), 0
 
 

@@ -142,7 +142,9 @@ class _FrozenOperator(Frozen):
 
     def compute(self, x: Tensor, adjoint: bool, /, **unfrozen: Tensor) -> Tensor:
         if not x.numel():
-            return x.new_zeros(_result_shape(x, self.view.input_shape, self.view.output_shape, adjoint))
+            return x.new_zeros(
+                _result_shape(x, self.view.input_shape, self.view.output_shape, adjoint)
+            )
         with self.lease as plan:
             if x.is_cpu and not _torch.is_autocast_on():
                 return _run(view_of(self.lease), plan, x, adjoint)
