@@ -1,6 +1,8 @@
 # Each target sets up what it needs in .venv, apart from test-gpu, which uses your own Python.
 PYTHON ?= python3
 BIN := .venv/bin
+# Many tests start a Python of their own, which would otherwise compile all its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := devres/_native.abi3.so
 # One command builds this too, so EXTENSION stands for both.
 CONVOLUTION := devres/nufft/_convolution.abi3.so

@@ -60,6 +60,20 @@ def test_ddp_ranks_with_different_seeds_and_warm_plans_follow_rank_0(rank):
 
 
 @ranks.test
+def test_ddps_options_work_on_simulated_devices(rank):
+    join()
+    device, x, reference = f"sim:{rank}", data()[0], network(0, Plain)
+    loss_of(reference(x)).backward()
+    for option in "gradient_as_bucket_view", "find_unused_parameters":
+        model = DistributedDataParallel(network(rank).to(device), **{option: True})
+        for _ in range(3):
+            model.zero_grad()
+            loss_of(model(x[rank::2].to(device))).backward()
+        for ours, plain in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.cpu(), plain.grad, **TOLERANCE)
+
+
+@ranks.test
 def test_ddp_construction_releases_the_plans_built_before_it(rank):
     for device, source_check in every_setting(rank):
         model = warm(rank, device, source_check)

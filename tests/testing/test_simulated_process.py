@@ -1,6 +1,6 @@
-"""What simulate does to a whole process: its start, its children, its ranks and its exit."""
+"""What simulate does to a whole process: its start, its children and its exit."""
 
-from tests.support import run_python, run_together
+from tests.support import run_python
 
 
 def test_after_a_backward_it_is_too_late_and_torch_is_left_alone():
@@ -61,7 +61,7 @@ def test_exiting_straight_after_backward_does_not_abort():
         gc.freeze()
         if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        for _ in range(10):
+        for _ in range(50 if os.environ.get("DEVRES_SOAK") else 5):
             if os.fork() == 0:
                 x = torch.ones(2, device="sim:1", requires_grad=True)
                 x.sum().backward()
@@ -71,32 +71,3 @@ def test_exiting_straight_after_backward_does_not_abort():
             assert os.wait()[1] == 0
     """)
     assert result.stderr == ""
-
-
-RANK = """
-    import copy, sys, torch, torch.distributed as dist
-    from devres.testing import simulate
-
-    rank = int(sys.argv[1])
-    device = simulate(2)[rank]
-    dist.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
-    torch.manual_seed(0)
-    reference, x = torch.nn.Linear(3, 2), torch.randn(2, 5, 3)
-    reference(x).square().mean().backward()
-    for option in ("broadcast_buffers", "gradient_as_bucket_view", "find_unused_parameters"):
-        layer = copy.deepcopy(reference) if rank == 0 else torch.nn.Linear(3, 2)
-        model = torch.nn.parallel.DistributedDataParallel(layer.to(device), **{option: True})
-        for _ in range(3):
-            model.zero_grad()
-            model(x[rank].to(device)).square().mean().backward()
-        torch.testing.assert_close(layer.weight.grad, reference.weight.grad.to(device))
-    dist.barrier()
-    del model
-    dist.destroy_process_group()
-"""
-
-
-def test_gloo_ddp_equals_the_cpu(tmp_path):
-    store = (tmp_path / "store").as_uri()
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"}
-    run_together(2, lambda rank: run_python(RANK, rank, store, env=loopback), timeout=150)

@@ -209,7 +209,7 @@ def _compare_with_differences(
         name: torch.where(t == 0, t.abs().mean().item() or 1, t.abs()) for name, t in at.items()
     }
     tangents = {name: torch.randn_like(at[name]) * size for name, size in sizes.items()}
-    result, claimed = torch.func.jvp(call, (at,), (tangents,))
+    claimed = torch.func.jvp(call, (at,), (tangents,))[1]
 
     mismatches, refusal = [], None
     for step in _STEPS:
@@ -231,7 +231,7 @@ def _compare_with_differences(
         raise Broken(f"for {names}, it differs from finite differences by {min(mismatches):.2%}")
 
     # Reverse mode transposes `derivative`, which fails where that leaves torch or is not linear.
-    cotangent = claimed + torch.randn_like(result) * claimed.abs().mean()
+    cotangent = claimed + torch.randn_like(claimed) * claimed.abs().mean()
     leaves = {name: tensor.clone().requires_grad_() for name, tensor in at.items()}
     gradients = torch.autograd.grad(
         call(leaves), list(leaves.values()), cotangent, materialize_grads=True
