@@ -157,8 +157,8 @@ def _advice_on_points(shape: Shape, ndim: int | None, name: str) -> str:
     if len(shape) > 2 and shape[-1] in possible:
         return (
             f"They seem to be laid out as (spokes, readout, d): {name}.reshape(-1, {shape[-1]}).T "
-            f"gives one trajectory of shape {(shape[-1], math.prod(shape[:-1]))}. Only if the "
-            f"first axis counts frames, each with its own image, use {name}.flatten(1, -2).mT."
+            f"gives one trajectory of shape {(shape[-1], math.prod(shape[:-1]))}. If the first "
+            "axis counts frames, each with its own image, do that for each frame and stack them."
         )
     if len(shape) > 2 and shape[0] in possible:
         return (
@@ -229,7 +229,7 @@ def check_data(
             f"{name} must have shape (..., {_listed(core)}), but has {tuple(shape)}. "
             + (meaning or "Batch and coil axes come first.")
         )
-    _check_has_values(points, "points", data)
+    check_has_values(points, "points", data)
     return pair(shape[: -len(core)], name, points.shape[:-2], "points")
 
 
@@ -261,7 +261,7 @@ def check_weights(weights: Tensor, points: Tensor, x: Tensor, batch: Shape) -> S
             f"{tuple(weights.shape)}. Any axes before that pair with the batch of x, "
             f"{tuple(batch)}; for weights of each coil, scale its map."
         )
-    _check_has_values(weights, "weights", x)
+    check_has_values(weights, "weights", x)
     return pair(batch, "x", weights.shape[:-1], "weights")
 
 
@@ -279,7 +279,7 @@ def check_maps(maps: Tensor, shape: Shape, data: Tensor, name: str, batch: Shape
             f"{tuple(maps.shape)}. Any axes before the coils must match the last axes of the "
             f"batch of {name}, {tuple(batch)}, or be 1."
         )
-    _check_has_values(maps, "maps", data)
+    check_has_values(maps, "maps", data)
 
 
 def check_basis(basis: Tensor, points: Tensor, data: Tensor) -> None:
@@ -296,11 +296,11 @@ def check_basis(basis: Tensor, points: Tensor, data: Tensor) -> None:
             f"basis must have shape (K, {count}), a column for each point, but has "
             f"{tuple(basis.shape)}. {advice}"
         )
-    _check_has_values(basis, "basis vectors", data)
+    check_has_values(basis, "basis vectors", data)
 
 
-def _check_has_values(tensor: Tensor, name: str, data: Tensor) -> None:
-    if tensor.is_meta and isinstance(data, Tensor) and not data.is_meta:
+def check_has_values(tensor: Tensor, name: str, data: Tensor) -> None:
+    if tensor.is_meta and not data.is_meta:
         raise ValueError(
             f"The {name} are on the meta device, and so have no values. Load or assign them first."
         )

@@ -78,5 +78,6 @@ def type3(
     settings = checks.Settings((), *checks.check_settings(1, eps, sign)[1:])  # it has no grid
     checks.check_points(targets, checks.check_points(points), "targets")
     batch = checks.check_data(values, "values", (points.shape[-1],), points)
+    checks.check_has_values(targets, "targets", values)
     batch = checks.pair(batch, "values", targets.shape[:-2], "targets")
     return transforms.type3(SHARED, settings, checks.broadcast(values, batch, 1), points, targets)

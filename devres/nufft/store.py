@@ -32,7 +32,7 @@ class Store(PlanOwner):
         return self.transforms.source_check
 
     @source_check.setter
-    def source_check(self, value: Any) -> None:
+    def source_check(self, value: str) -> None:
         for resource in self.transforms, self.kernels:
             resource.source_check = value
 
@@ -60,9 +60,7 @@ class Store(PlanOwner):
         Store.__init__(self, state["source_check"])
         self.train(state["training"])
         limits = state.get("limits")
-        if (
-            limits is None
-        ):  # the first release also saved its default, which no user had set
+        if limits is None:  # the first release saved its default too, which no user had set
             limits = {name: limit for name, limit in state["max_plans"].items() if limit != 16}
         for name, limit in limits.items():
             self.get_submodule(name).max_plans = limit

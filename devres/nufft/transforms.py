@@ -112,7 +112,7 @@ def transform(
     data = data.movedim(paired, front)
     sets, rest = data.shape[: len(paired)], data.shape[len(paired) :]
     result = apply(linear_map, store, data.reshape(math.prod(sets), *rest), tensors, kind == 1)
-    return result.reshape(*sets, *result.shape[1:]).movedim(front, paired)
+    return result.reshape(*sets, *result.shape[1:]).movedim(front, paired).contiguous()
 
 
 @dataclass(frozen=True)
@@ -260,7 +260,9 @@ def mode_numbers(settings: Settings, like: Tensor) -> list[Tensor]:
 class _Leases(Frozen):
     """The plans of one call, for the points as they were then."""
 
-    def __init__(self, linear_map: _NufftMap, store: Store, tensors: Tensors, adjoint: bool) -> None:
+    def __init__(
+        self, linear_map: _NufftMap, store: Store, tensors: Tensors, adjoint: bool
+    ) -> None:
         self._map, self._store, self._settings = linear_map, store, linear_map.settings
         self._item_shapes = linear_map.item_shapes(tensors)
         self._sets = math.prod(tensors["points"].shape[:-2])

@@ -55,6 +55,7 @@ REFUSALS = [
     (lambda: op().normal(X, weights=Y.to_sparse()), TypeError, r"weights.to_dense\(\)"),
     (lambda: type2(POINTS.to_sparse(), X), TypeError, r"points.to_dense\(\)"),
     (lambda: op()(torch.nested.as_nested_tensor([X], layout=torch.jagged)), TypeError, "nested"),
+    (lambda: type3(POINTS, Y, POINTS.to("meta")), ValueError, "targets are on the meta device"),
     (lambda: op(unit="degrees"), ValueError, "cycles"),
     (lambda: type2(POINTS, X, backend="nfft"), ValueError, "finufft"),
     (lambda: type1(POINTS, Y, (6, 7), backend="cufinufft"), ValueError, "data on cpu"),

@@ -1,6 +1,8 @@
 """torch.compile, torch.export and torch.jit.trace."""
 
 import copy
+import gc
+import io
 import pickle
 
 import pytest
@@ -121,7 +123,46 @@ def test_func_transforms_inside_a_compiled_function():
 def test_density_weights_compile():
     op = Model().op
     compiled = torch.compile(op.density_weights, backend="eager", fullgraph=True)
-    assert error(compiled(), op.density_weights()) < 1e-5
+    assert error(compiled(2), op.density_weights(2)) < 1e-5
+
+
+class Series(nn.Module):
+    """Frames behind a shared first axis, in grid units, with everything learned."""
+
+    def __init__(self):
+        super().__init__()
+        self.op = Nufft(nn.Parameter(random_points(1, 3, 2, 40)), SHAPE, unit="grid")
+        self.maps = nn.Parameter(random_data(4, *SHAPE))
+        self.basis = nn.Parameter(random_points(2, 40))
+
+    def forward(self, x):
+        samples = self.op(x, maps=self.maps, basis=self.basis)
+        return self.op.adjoint(samples.sin(), maps=self.maps, basis=self.basis)
+
+
+@pytest.mark.parametrize("tool", ["compile", "export"])
+def test_frames_maps_basis_and_units_make_one_graph_for_any_batch(tool):
+    model, counter = Series(), CompileCounterWithBackend("aot_eager")
+    inputs = [random_data(batch, 1, 2, *SHAPE).div(100).requires_grad_() for batch in (5, 8)]
+    if tool == "compile":
+        torch._dynamo.mark_dynamic(inputs[0], 0)
+        graph = torch.compile(model, backend=counter, fullgraph=True)
+    else:
+        dynamic = ({0: torch.export.Dim("batch", min=2)},)
+        graph = torch.export.export(model, (inputs[0],), dynamic_shapes=dynamic).module()
+    for x in inputs:
+        assert_same_with_gradients(graph(x), model(x), (x, *model.parameters()))
+    assert counter.frame_count == (tool == "compile")
+
+
+def test_a_saved_graph_works_without_its_module():
+    model, x, file = Model(), random_data(2, *SHAPE).requires_grad_(), io.BytesIO()
+    torch.export.save(torch.export.export(model, (x.detach(),)), file)
+    expected = model.direct(x)
+    del model
+    gc.collect()
+    file.seek(0)
+    assert_same_with_gradients(torch.export.load(file).module()(x), expected, (x,))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
@@ -153,7 +194,7 @@ def test_type3_and_mapped_points_also_keep_the_points_of_their_forward():
 
     points = random_points(2, 2, 40)
     inputs = random_data(40).requires_grad_(), random_data(*SHAPE).requires_grad_()
-    result = torch.compile(function, fullgraph=True)(points, *inputs)
+    result = torch.compile(function, backend="aot_eager", fullgraph=True)(points, *inputs)
     expected = function(points, *inputs)
     points.data.add_(0.5 * points.flip(-1))
     assert_same_with_gradients(result, expected, inputs)

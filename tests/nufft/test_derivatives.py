@@ -257,3 +257,7 @@ def test_batched_gradients_keep_their_history(name):
 
     ours, theirs, inputs = CASES[name]()
     torch.testing.assert_close(*(second_derivatives(f, leaves(inputs)) for f in (ours, theirs)))
+
+
+def test_mapping_over_no_trajectories_gives_an_empty_result():
+    assert torch.vmap(type2, (0, None))(real(0, 2, COUNT), data(3, 4)).shape == (0, COUNT)

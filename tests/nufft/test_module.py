@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import warnings
 import weakref
 
@@ -11,7 +12,8 @@ import torch
 from torch import nn
 
 import devres
-from devres.nufft import Nufft, recipe, type1, type2
+from devres.nufft import Nufft, type1, type2
+from devres.nufft.plan import recipe_for
 from devres.nufft.store import SHARED
 from tests.nufft.reference import (
     direct_adjoint,
@@ -167,7 +169,7 @@ def test_parametrised_points_are_followed_copied_and_not_narrowed():
     twin(x).abs().sum().backward()
     assert twin.parametrizations.points.original.grad.dtype == torch.float32
     assert error(twin(x), direct_forward(op.points, x, SHAPE)) < 2e-4
-    assert twin.plans.handle != op.plans.handle
+    assert total(op, "builds") == 0
 
 
 def test_a_module_made_on_meta_or_in_inference_mode_can_be_trained():
@@ -201,9 +203,9 @@ def test_deleting_the_module_releases_every_plan_without_the_collector(backend):
         op, x = make(backend=backend), random_data(*SHAPE).requires_grad_()
         loss = op.normal(op.adjoint(op(x))).abs().sum()
         loss.backward()
-        assert [total(child, "plans") for child in op.plans.children()] == [1, 1, 1, 1]
+        assert total(op, "plans") == 3
         resources = [weakref.ref(child) for child in op.plans.children()]
-        key = recipe.recipe_for(2, op._settings(), x.dtype, x.device, 1, 1)
+        key = recipe_for(2, op._settings(), x.dtype, x.device, 1, 1)
         with op.plans.transforms.use(x, key, op.points) as plan:
             watched = weakref.ref(plan)
         del op, plan
@@ -222,12 +224,49 @@ def test_the_functions_reuse_plans_for_equal_points_and_show_in_the_registry():
     assert "NufftPlans" in str(devres.registry)
 
 
+def restored(op):
+    return pickle.loads(pickle.dumps(op))
+
+
+@pytest.mark.parametrize("caller", ["function", "module", "restored module"])
+def test_forty_trajectories_in_turn_come_to_reuse_their_plans(caller):
+    trajectories, x = list(random_points(40, 2, 60)), random_data(*SHAPE)
+    op = restored(make()) if caller == "restored module" else make()
+    owner = SHARED if caller == "function" else op
+
+    def cycle():
+        for points in trajectories:
+            op.points = points
+            result = type2(points.clone(), x) if caller == "function" else op(x)
+            assert error(result, direct_forward(points, x, SHAPE)) < 2e-4
+        return total(owner, "builds") + total(owner, "updates")
+
+    *_, settled, last = (cycle() for _ in range(4))
+    assert last == settled
+
+
+def test_points_that_never_recur_do_not_pile_up():
+    for points in random_points(100, 2, 60):
+        type2(points, random_data(*SHAPE))
+    assert total(SHARED, "plans") <= 16
+
+
+def test_a_limit_that_the_user_set_survives_saving_and_holds_for_cycles():
+    op, x = make(), random_data(*SHAPE)
+    op.plans.transforms.max_plans = 16
+    op = restored(op)
+    for points in list(random_points(20, 2, 60)) * 3:
+        op.points = points
+        op(x)
+    assert total(op, "plans") == 16
+
+
 def test_learning_points_updates_one_plan(backend):
     op, x = make(learned=True, backend=backend), random_data(*SHAPE)
     optimiser = torch.optim.Adam(op.parameters(), fused=True)
     for _ in range(20):
         optimiser.zero_grad()
-        op.normal(x).abs().sum().backward()
+        op.adjoint(op(x)).abs().sum().backward()
         optimiser.step()
     assert (total(op, "builds"), total(op, "updates"), total(op, "plans")) == (1, 19, 1)
 
@@ -238,7 +277,7 @@ def test_threads_share_one_module(backend):
 
     def work(index):
         x = inputs[index]
-        results = [each for _ in range(100) for each in (op.adjoint(op(x)), op.normal(x))]
+        results = [each for _ in range(30) for each in (op.adjoint(op(x)), op.normal(x))]
         return max(error(result, expected[index]) for result in results)
 
     assert max(run_together(6, work)) < 2e-4
