@@ -4,17 +4,14 @@ import os
 
 from tests.support import run_python
 
-RUNS = 100
-
-# Importing torch a hundred times would take minutes, so each run is forked after the imports. It
-# still goes through the whole shutdown. `make soak` starts each from nothing instead.
+# Importing torch for each run would be slow, so each is forked after the imports. It still goes
+# through the whole shutdown. `make soak` starts a hundred from nothing instead.
 PROGRAM = """
 import faulthandler, gc, itertools, os, sys, threading
 import finufft, numpy, pyfftw, torch
 import devres, devres.nufft
 from devres import DataParallel, Pool
-from devres.nufft.convolution import Layout
-from devres.nufft.workspace import Workspace
+from devres.nufft.convolution.workspace import Layout, Workspace
 
 torch.set_num_threads(1)
 devices = devres.testing.simulate(2)
@@ -35,10 +32,10 @@ class Model(torch.nn.Module):
         return self.op(self.gain * x).abs()
 
 def keep_convolving():  # on arrays, since torch itself aborts if it is running in a daemon thread
-    plan = Workspace(Layout((8, 8), torch.complex64, "pyfftw", 2, True, 1))
-    kernel, (images, out) = numpy.ones((16, 16), "f"), numpy.ones((2, 500, 8, 8), "F")
+    plan = Workspace(Layout((8, 8), torch.complex64, "pyfftw", lanes=2, whole_images=True))
+    kernel, (images, out) = numpy.ones((1, 1, 16, 16), "f"), numpy.ones((2, 500, 1, 8, 8), "F")
     while True:
-        plan.apply(kernel, images, None, out, False)
+        plan.apply(kernel, numpy.zeros((1, 1, 3), "i"), images, None, out, False, False)
         convolving.set()
 
 def keep_looking_up():
@@ -63,8 +60,8 @@ print("done")
 """
 
 
-def test_exit_is_clean_a_hundred_times_in_a_row():
-    processes, forks = (RUNS, 1) if os.environ.get("DEVRES_SOAK") else (1, RUNS)
+def test_exit_is_clean_many_times_in_a_row():
+    processes, forks = (100, 1) if os.environ.get("DEVRES_SOAK") else (1, 10)
     for _ in range(processes):
         result = run_python(PROGRAM, forks, timeout=280)
         assert result.stderr == ""

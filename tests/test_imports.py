@@ -1,6 +1,8 @@
 """What importing devres costs, and which way imports point."""
 
 import ast
+import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -9,13 +11,18 @@ import devres
 from tests.support import run_python
 
 PACKAGE = Path(devres.__file__).parent
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+EXTENSIONS = {"devres._native", "devres.nufft._convolution"}
 MAY_USE = {
-    "core": {"devres.core", "devres._native"},
-    "parallel": {"devres.parallel", "devres.core", "devres._native"},
-    "testing": {"devres.testing", "devres.core", "devres._native"},
-    # Only what a user's resource could, which proves that the public API is enough.
-    "cuda": {"devres.cuda", "devres.DeviceResource", "devres.registry"},
-    "nufft": {"devres.nufft", "devres.cuda", "devres.DeviceResource", "devres.registry"},
+    "core": {"_native", "_torch"},
+    "operator": {"core", "_torch"},
+    "cuda": {"operator", "core", "_libraries"},
+    "nufft": {"cuda", "operator", "core", "_libraries", "_torch"},
+    "parallel": {"core", "_torch"},
+    "testing": {"operator", "core", "_torch"},
 }
 PRIVATE_IN_MODULES_AND_TENSORS = {
     "_parameters",
@@ -42,15 +49,42 @@ def names_in(path):
             yield ast.unparse(node)
 
 
+def imports_of(module):
+    """The package's modules that this one imports, in a function or for type checkers too."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found.update(n if n in MODULES or n in EXTENSIONS else node.module for n in names)
+    return {name for name in found if name.partition(".")[0] == "devres"} - {module}
+
+
 @pytest.mark.parametrize("package", MAY_USE)
 def test_imports_point_one_way(package):
-    used = {
-        ".".join(name.split(".")[:2])
-        for path in (PACKAGE / package).rglob("*.py")
-        for name in names_in(path)
-        if name.startswith("devres.")
+    inside = [module for module in MODULES if module.split(".")[1:2] == [package]]
+    used = {name.split(".")[:2][-1] for module in inside for name in imports_of(module)}
+    assert package in used and used - {package} <= MAY_USE[package]
+
+
+def test_imports_form_no_circle():
+    graph = {module: imports_of(module) for module in MODULES}
+    assert "devres.core.resource" in graph["devres"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle
+
+
+def test_no_module_names_another_in_a_string():
+    public = {"devres.cuda", "devres.nufft", "devres.testing"}  # as messages call them
+    named = {
+        (module, node.value)
+        for module, path in MODULES.items()
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if re.fullmatch(r"devres(\.\w+)+\.?|devres\.", node.value)
+        if node.value.rstrip(".") in MODULES.keys() - public
     }
-    assert f"devres.{package}" in used and used <= MAY_USE[package]
+    assert not named
 
 
 def test_private_names_of_torch_are_confined():
@@ -59,8 +93,11 @@ def test_private_names_of_torch_are_confined():
         hidden = [part for part in rest if part.startswith("_") and not part.endswith("__")]
         return (first == "torch" and hidden) or PRIVATE_IN_MODULES_AND_TENSORS.intersection(rest)
 
-    files = {path.name for path in PACKAGE.rglob("*.py") if any(map(is_private, names_in(path)))}
-    assert files == {"torch_private.py"}
+    assert {module for module, path in MODULES.items() if any(map(is_private, names_in(path)))} == {
+        "devres._torch",
+        "devres.parallel.replicas._torch",
+        "devres.testing.simulation._torch",
+    }
 
 
 def test_importing_loads_no_optional_library_and_replaces_nothing_in_torch():

@@ -10,7 +10,8 @@ import torch
 import devres
 
 NAMES = {
-    devres: "DataParallel DeviceResource Pool check cuda nufft registry replicate resource testing",
+    devres: "DataParallel DeviceResource Lease LinearOperator Pool check cuda nufft registry "
+    "replicate resource testing",
     devres.nufft: "Nufft type1 type2 type3",
     devres.cuda: "Buffer FFT cupy_context to_cupy to_torch",
     devres.testing: "check_resource set_capacity simulate",
@@ -26,6 +27,11 @@ DeviceResource.use(self, where, /, *args)
 DeviceResource.get(self, where, /, *args)
 DeviceResource.clear(self, device=None)
 resource(factory, *, destroy=None, plan_nbytes=None, shareable=False)
+LinearOperator.__init__(self, input_shape, output_shape, *, dtype=None)
+LinearOperator.forward(self, x, /, **tensors)
+LinearOperator.adjoint(self, y, /, **tensors)
+LinearOperator.matvec(self, plan, x)
+LinearOperator.rmatvec(self, plan, y)
 registry.stats()
 registry.clear(device=None)
 registry.budget(device)
@@ -37,13 +43,13 @@ Pool(module, devices=None, *, output_device='cpu', distributed=False)
 Pool.map(self, batches, progress=None)
 Pool.close(self)
 nufft.Nufft(points, shape, *, eps=None, sign=-1, fft_order=False, norm=None, backend='auto', \
-source_check='content')
-nufft.Nufft.forward(self, x)
-nufft.Nufft.adjoint(self, y)
-nufft.Nufft.normal(self, x, *, weights=None, maps=None)
-nufft.Nufft.density_weights(self)
-nufft.type1(points, values, shape, *, eps=None, sign=1, fft_order=False)
-nufft.type2(points, modes, *, eps=None, sign=-1, fft_order=False)
+source_check='content', unit=None, persistent=True)
+nufft.Nufft.forward(self, x, *, maps=None, basis=None)
+nufft.Nufft.adjoint(self, y, *, maps=None, basis=None)
+nufft.Nufft.normal(self, x, *, weights=None, maps=None, basis=None, method='auto')
+nufft.Nufft.density_weights(self, iterations=20)
+nufft.type1(points, values, shape, *, eps=None, sign=1, fft_order=False, unit=None, backend='auto')
+nufft.type2(points, modes, *, eps=None, sign=-1, fft_order=False, unit=None, backend='auto')
 nufft.type3(points, values, targets, *, eps=None, sign=1)
 cuda.FFT(shape, *, norm=None)
 cuda.FFT.forward(self, x)
@@ -55,7 +61,7 @@ cuda.to_cupy(tensor)
 cuda.to_torch(array)
 testing.simulate(n)
 testing.set_capacity(device, nbytes)
-testing.check_resource(resource, run, *args)
+testing.check_resource(resource, run=None, *args, **kwargs)
 """
 
 

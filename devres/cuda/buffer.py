@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devres import DeviceResource
+from devres.core.resource import DeviceResource
 
 ALIGNMENT = 256  # what cudaMalloc promises, and so what CUDA libraries assume
 

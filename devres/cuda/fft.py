@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devres import DeviceResource
+from devres.core.resource import DeviceResource
 from devres.cuda import libraries
 from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan, unscaled_fft
 from devres.operator import Frozen, LinearMap, PlanOwner, Tensors, apply, are_ordinary

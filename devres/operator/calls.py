@@ -3,7 +3,6 @@
 Each rule is written in further calls of the same map on the same plan, so every order follows.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -114,7 +113,10 @@ class Call:
                 live, tensors[name] = tensors.get(name), snapshot.detach()
                 if live is not None:  # the difference is zero, and lends the snapshot a history
                     tensors[name] = tensors[name] + (live - live.detach()).to(snapshot.device)
-        apply = functools.partial(self.apply, [tensors[name] for name in self.names])
+
+        def apply(x: Tensor, adjoint: bool, **unfrozen: Tensor) -> Tensor:
+            return self.apply([unfrozen.get(n, tensors[n]) for n in self.names], x, adjoint)
+
         call = FrozenCall(self._find_owner(), self.frozen, tensors, apply)
 
         if rule == "gradients":
@@ -278,11 +280,12 @@ class _ApplyUnderTransforms(_Apply):
             return call.apply(tensors, x.movedim(axes[0], axis), adjoint), axis
 
         results = []
-        for index in range(info.batch_size):  # each item has its own plan, and so its own call
+        for index in range(info.batch_size):
             item, *own = (
                 _item(t, axis, index) for t, axis in zip((x, *tensors), axes, strict=True)
             )
-            results.append(call.anew().apply(own, item, adjoint))
+            # Each item has its own plan, unless the call has one and only `unfrozen` tensors vary.
+            results.append((call if call.is_frozen else call.anew()).apply(own, item, adjoint))
         return torch.stack(results), 0
 
 

@@ -35,7 +35,7 @@ class FrozenCall(NamedTuple):
     owner: Any  # the module that holds the plans
     frozen: Frozen | None  # None if vmap maps over a tensor, so that no one plan served the call
     tensors: Tensors  # the values of the forward pass, with history where higher orders need it
-    apply: Callable[[Tensor, bool], Tensor]  # (x, adjoint): the same map, differentiably
+    apply: Callable[..., Tensor]  # the same map, differentiably: (x, adjoint, **other_unfrozen)
 
 
 @dataclass(frozen=True)

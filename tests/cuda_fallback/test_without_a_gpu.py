@@ -8,7 +8,7 @@ import torch
 
 import devres
 from devres import _native
-from devres.nufft.backends import cufinufft
+from devres.nufft.backends import cufinufft, gridding
 from tests.support import run_python
 
 
@@ -28,7 +28,7 @@ def test_the_report_says_what_loads_and_how_to_mend_the_rest(tmp_path):
     assert re.search(r" finufft +[\d.]+ loads", report)
     for name, cause, command in (
         ("pyfftw", "libfftw3.so.3: no such file", "pip install pyfftw"),
-        ("cufinufft", "No module named", "pip install cufinufft nvidia-cuda-runtime-cu12"),
+        ("cufinufft", "No module named", 'pip install "cufinufft>=2.5.1,<2.6" nvidia-cuda-runtime'),
         ("cupy", "import of cupy", 'pip install "cupy-cuda1'),
     ):
         assert re.search(rf"{name} +does not load.*\n +Why: {cause}.*\n +Mend: {command}", report)
@@ -50,7 +50,7 @@ def test_grid_sides_round_up_as_in_cufinufft():
         return number % 2 == 0 and 30**12 % number == 0
 
     for least in range(1, 1500, 7):
-        assert cufinufft._smooth(least) == next(filter(is_smooth, itertools.count(least)))
+        assert gridding.smooth_length(least) == next(filter(is_smooth, itertools.count(least)))
 
 
 @pytest.mark.parametrize(
