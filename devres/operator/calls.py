@@ -279,6 +279,13 @@ class _ApplyUnderTransforms(_Apply):
             call.for_backward = True
             return call.apply(tensors, x.movedim(axes[0], axis), adjoint), axis
 
+        if not info.batch_size:  # a sum over no items has the shape of one
+            item, *own = (
+                t if a is None else t.sum(a) for t, a in zip(inputs[2:], axes, strict=True)
+            )
+            named = dict(zip(call.names, own, strict=True))
+            return item.sum().expand(0, *call.linear_map.result_shape(item, named, adjoint)), 0
+
         results = []
         for index in range(info.batch_size):
             item, *own = (
