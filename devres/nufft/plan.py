@@ -317,7 +317,7 @@ class _LibraryPlans:
             return out.to(data.dtype).to(data.device)
         if index is not None or self._sets == 1:
             return self._plan_for(index or 0).compute(data, shape, adjoint)
-        out = data.new_empty(shape)
+        out = self._plans[0].new_output(data, shape)
         ndim = len(spec.shape)
         to_grid = spec.kind != 3 and (spec.kind == 1) != adjoint
         from_grid = spec.kind != 3 and not to_grid

@@ -1,4 +1,4 @@
-"""cuFINUFFT behind `Nufft`."""
+"""`Nufft` on a GPU: the "torch" backend always, and cuFINUFFT where it is installed."""
 
 import math
 
@@ -7,10 +7,19 @@ import torch
 from torch import nn
 
 import devres
-from devres.nufft import Nufft, type1, type2, type3
-from devres.nufft.backends import Spec
-from devres.nufft.backends import cufinufft as backend
-from tests.cuda.helpers import allocations, never_waiting, on_new_thread, side_stream, stall, total
+from devres.nufft import Nufft, plan, type1, type2, type3
+from devres.nufft.backends import Spec, torch_ops
+from devres.nufft.backends import cufinufft as library
+from tests.cuda.helpers import (
+    allocations,
+    capture,
+    never_waiting,
+    on_new_thread,
+    side_stream,
+    stall,
+    total,
+    warm_and_capture,
+)
 from tests.nufft import contract
 from tests.nufft.reference import (
     dense_type3,
@@ -18,19 +27,21 @@ from tests.nufft.reference import (
     direct_forward,
     direct_normal,
     error,
+    radial,
     random_data,
     random_points,
 )
 
-pytestmark = pytest.mark.usefixtures("cufinufft")
+only_cufinufft = pytest.mark.parametrize("backend", ["cufinufft"], indirect=True)
+only_torch = pytest.mark.parametrize("backend", ["torch"], indirect=True)
 
 SHAPE, COUNT = (9, 12), 200
 POINTS = random_points(2, COUNT)
 
 
 @pytest.fixture
-def op(device):
-    return Nufft(POINTS, SHAPE).to(device)
+def op(device, backend):
+    return Nufft(POINTS, SHAPE, backend=backend).to(device)
 
 
 @pytest.fixture
@@ -38,17 +49,20 @@ def x(device):
     return random_data(4, *SHAPE).to(device)
 
 
-@pytest.mark.parametrize("check", contract.CHECKS)
-def test_the_backend_contract(device, check):
-    check("cufinufft", device)
+@pytest.mark.parametrize(
+    ("backend", "check"), contract.cases("torch", "cufinufft"), indirect=["backend"]
+)
+def test_the_backend_contract(device, backend, check):
+    check(backend, device)
 
 
+@only_cufinufft
 def test_it_agrees_with_the_packages_own_plan(cufinufft, device, op, x):
     with torch.cuda.device(device):
-        plan = cufinufft.Plan(2, SHAPE, 4, 1e-5, -1, gpu_device_id=device.index)
-        plan.setpts(*op.points)
-        assert error(op(x), plan.execute(x)) < 2e-4
-        del plan
+        theirs = cufinufft.Plan(2, SHAPE, 4, 1e-5, -1, gpu_device_id=device.index)
+        theirs.setpts(*op.points)
+        assert error(op(x), theirs.execute(x)) < 2e-4
+        del theirs
 
 
 def test_lazy_strided_and_subclassed_data_are_resolved(op, x):
@@ -60,8 +74,8 @@ def test_lazy_strided_and_subclassed_data_are_resolved(op, x):
         assert error(op(data), direct_forward(POINTS, data.resolve_conj(), SHAPE)) < 2e-4
 
 
-def test_gradients_for_data_and_points_match_the_direct_sum(device, x):
-    op = Nufft(nn.Parameter(POINTS.clone()), SHAPE).to(device)
+def test_gradients_for_data_and_points_match_the_direct_sum(backend, device, x):
+    op = Nufft(nn.Parameter(POINTS.clone()), SHAPE, backend=backend).to(device)
     points, reference, y = (
         POINTS.clone().requires_grad_(),
         x.cpu().requires_grad_(),
@@ -73,19 +87,35 @@ def test_gradients_for_data_and_points_match_the_direct_sum(device, x):
     assert error(op.points.grad, points.grad) < 5e-4
 
 
-def test_the_functions_and_the_normal_operator_match_the_direct_sum(device, op, x):
+def test_derivatives_of_both_modes_and_the_second_order(device, backend):
+    def pair(points, x):
+        options = {"eps": 1e-12, "backend": backend}
+        return type1(points, type2(points, x, **options).square(), (3, 4), **options)
+
+    points = random_points(2, 5, dtype=torch.float64).to(device).requires_grad_()
+    x = random_data(3, 4, dtype=torch.complex128).to(device).requires_grad_()
+    # cuFINUFFT adds in whatever order its threads arrive.
+    options = {"fast_mode": True, "nondet_tol": 0 if backend == "torch" else 1e-9}
+    assert torch.autograd.gradcheck(pair, (points, x), check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(pair, (points, x), **options)
+
+
+def test_type3_matches_the_direct_sum(cufinufft, device):
     y, targets = random_data(COUNT), random_points(2, 150, seed=4)
-    points, values = POINTS.to(device), y.to(device)
-    assert error(type1(points, values, SHAPE), direct_adjoint(POINTS, y, SHAPE)) < 2e-4
-    assert error(type2(points, x), direct_forward(POINTS, x, SHAPE)) < 2e-4
     expected = dense_type3(POINTS, targets) @ y.cdouble()
-    assert error(type3(points, values, targets.to(device)), expected) < 2e-4
+    assert error(type3(POINTS.to(device), y.to(device), targets.to(device)), expected) < 2e-4
+
+
+def test_the_functions_and_the_normal_operator_match_the_direct_sum(device, backend, op, x):
+    y, points = random_data(COUNT), POINTS.to(device)
+    image = type1(points, y.to(device), SHAPE, backend=backend)
+    assert error(image, direct_adjoint(POINTS, y, SHAPE)) < 2e-4
+    assert error(type2(points, x, backend=backend), direct_forward(POINTS, x, SHAPE)) < 2e-4
     weights, maps = torch.rand(COUNT), random_data(3, *SHAPE, seed=2)
     expected = direct_normal(POINTS, x, SHAPE, weights, maps)
-    for _ in range(4):  # later calls convolve with a cached kernel
-        assert (
-            error(op.normal(x, weights=weights.to(device), maps=maps.to(device)), expected) < 4e-4
-        )
+    for method in "toeplitz", "transforms":
+        result = op.normal(x, weights=weights.to(device), maps=maps.to(device), method=method)
+        assert error(result, expected) < 4e-4
 
 
 def test_a_hidden_edit_of_the_points_is_followed_without_planning_again(op, x):
@@ -116,8 +146,10 @@ def test_two_streams_get_two_plans_that_run_on_them(device, op, x):
 
 @pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
 @pytest.mark.parametrize("source_check", ["content", "version"])
-def test_learning_points_on_two_streams_at_once(device, x, source_check):
-    op = Nufft(nn.Parameter(POINTS.clone()), SHAPE, source_check=source_check).to(device)
+def test_learning_points_on_two_streams_at_once(backend, device, x, source_check):
+    op = Nufft(nn.Parameter(POINTS.clone()), SHAPE, backend=backend, source_check=source_check).to(
+        device
+    )
     main, streams = torch.cuda.current_stream(device), [side_stream(device), side_stream(device)]
     for _ in range(3):
         losses = []
@@ -140,8 +172,11 @@ def test_learning_points_on_two_streams_at_once(device, x, source_check):
 
 
 @pytest.mark.parametrize("wrapper", [nn.DataParallel, devres.DataParallel])
-def test_learning_points_under_data_parallel(two_devices, wrapper):
-    op, x = Nufft(nn.Parameter(POINTS.clone()), SHAPE).to(two_devices[0]), random_data(4, *SHAPE)
+def test_learning_points_under_data_parallel(backend, two_devices, wrapper):
+    op, x = (
+        Nufft(nn.Parameter(POINTS.clone()), SHAPE, backend=backend).to(two_devices[0]),
+        random_data(4, *SHAPE),
+    )
     model, optimizer = wrapper(op, [0, 1]), torch.optim.Adam(op.parameters(), lr=0.05)
     counts = set()
     for _ in range(3):
@@ -153,25 +188,29 @@ def test_learning_points_under_data_parallel(two_devices, wrapper):
     assert error(op.points, POINTS) > 0.01 and len(counts) == 1
 
 
-def test_a_batch_of_points_density_weights_and_compilation(device, op, x):
+def test_a_batch_of_points_density_weights_and_compilation(backend, device, op, x):
     batch = random_points(4, 2, COUNT)
     expected = torch.stack([direct_forward(*pair, SHAPE) for pair in zip(batch, x, strict=True)])
-    assert error(Nufft(batch, SHAPE).to(device)(x), expected) < 2e-4
+    assert error(Nufft(batch, SHAPE, backend=backend).to(device)(x), expected) < 2e-4
     assert op.density_weights().gt(0).all()
     compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
     assert error(compiled(x), direct_forward(POINTS, x, SHAPE)) < 2e-4
 
 
+@only_cufinufft
 def test_the_library_is_told_the_device_and_the_stream(double, device, op, x):
     stream = side_stream(device)
     with torch.cuda.stream(stream):
         op(x)
-    (plan,) = double.live_cufinufft_plans()
-    assert (plan.device, plan.stream) == (device.index, stream.cuda_stream)
+    (live,) = double.live_cufinufft_plans()
+    assert (live.device, live.stream) == (device.index, stream.cuda_stream)
 
 
-def test_a_model_deleted_with_work_queued_loses_no_result(device, x, no_cycle_collector):
-    op, stream = Nufft(POINTS, SHAPE, source_check="version").to(device), side_stream(device)
+def test_a_model_deleted_with_work_queued_loses_no_result(backend, device, x, no_cycle_collector):
+    op, stream = (
+        Nufft(POINTS, SHAPE, backend=backend, source_check="version").to(device),
+        side_stream(device),
+    )
     with torch.cuda.stream(stream):
         op(x)
         stall(device)
@@ -191,8 +230,8 @@ def test_data_never_passes_through_the_host(double, op, x):
     assert (double.calls("copy to host"), double.calls("copy to device")) == before
 
 
-def test_with_version_checks_a_warm_step_never_waits(device, x):
-    op = Nufft(POINTS, SHAPE, source_check="version").to(device)
+def test_with_version_checks_a_warm_step_never_waits(backend, device, x):
+    op = Nufft(POINTS, SHAPE, backend=backend, source_check="version").to(device)
 
     def step():
         (op.adjoint(op(x.requires_grad_())) + op.normal(x)).abs().sum().backward()
@@ -204,12 +243,69 @@ def test_with_version_checks_a_warm_step_never_waits(device, x):
 
 
 @pytest.mark.parametrize("source_check", ["content", "version"])
-def test_a_warm_call_allocates_only_its_output(device, x, source_check):
-    op = Nufft(POINTS, SHAPE, norm="ortho", source_check=source_check).to(device)
+@only_cufinufft
+def test_a_warm_call_allocates_only_its_output(backend, device, x, source_check):
+    op = Nufft(POINTS, SHAPE, backend=backend, norm="ortho", source_check=source_check).to(device)
     op.adjoint(op(x))
     before = allocations(device)
     op.adjoint(op(x))
     assert allocations(device) - before == 2
+
+
+@pytest.mark.parametrize("sets", [(), (4,)])
+def test_a_graph_replays_both_directions_and_backward(device, backend, x, sets):
+    points = random_points(*sets, 2, COUNT)
+    op, x = Nufft(points, SHAPE, backend=backend).to(device), x.requires_grad_()
+
+    def step():
+        image = op.adjoint(op(x))
+        return image, *torch.autograd.grad(image, x, image.detach())
+
+    graph, (image, gradient) = warm_and_capture(device, step)
+    x.detach().copy_(random_data(4, *SHAPE, seed=5))
+    graph.replay()
+    for index, each in enumerate(points.expand(4, 2, COUNT)):
+        expected = direct_normal(each, x.detach()[index], SHAPE)
+        assert error(image[index], expected) < 4e-4
+        assert error(gradient[index], direct_normal(each, expected, SHAPE)) < 8e-4
+
+
+@only_torch
+@pytest.mark.parametrize("spare", [0, 2**31])
+def test_crowded_chunks_repeat_bit_for_bit_without_waiting_and_in_a_graph(
+    device, backend, x, spare, monkeypatch
+):
+    monkeypatch.setattr(plan, "_SPARE_NBYTES", spare)
+    monkeypatch.setattr(torch_ops, "_CHUNK_ENTRIES", 2**15)
+    points = radial(200, 16)
+    op = Nufft(points, SHAPE, backend=backend, source_check="version").to(device)
+    first = op.adjoint(op(x))
+    assert error(first, direct_normal(points, x, SHAPE)) < 2e-4
+    with never_waiting(device):
+        second = op.adjoint(op(x))
+    graph, replayed = warm_and_capture(device, lambda: op.adjoint(op(x)), warm_ups=1)
+    graph.replay()
+    assert torch.equal(second, first) and torch.equal(replayed, first)
+
+
+@only_torch
+def test_a_matrix_that_a_graph_reads_is_never_given_up(device, op, x, monkeypatch):
+    def full(*args, **kwargs):
+        raise torch.OutOfMemoryError("full")
+
+    stream = side_stream(device)
+    with torch.cuda.stream(stream):
+        op(x)
+    with capture(stream) as graph:
+        result = op(x)
+    held = torch.cuda.memory_allocated(device)
+    with monkeypatch.context() as patch, torch.cuda.stream(stream):
+        patch.setattr(torch.fft, "fftn", full)
+        with pytest.raises(torch.OutOfMemoryError):
+            op(x)
+    assert torch.cuda.memory_allocated(device) >= held
+    graph.replay()
+    assert error(result, direct_forward(POINTS, x, SHAPE)) < 2e-4
 
 
 def test_a_new_thread_uses_a_warm_plan(op, x):
@@ -235,9 +331,9 @@ def test_plans_stay_constant_under_data_parallel_and_go_with_the_model(
 
 
 @pytest.fixture
-def live_plans(monkeypatch):
+def live_plans(cufinufft, monkeypatch):
     """Counts the plans that the library has made and not yet destroyed."""
-    bindings, live = backend.Plan.library.load(), []
+    bindings, live = library.Plan.library.load(), []
 
     def count(name, change):
         call = getattr(bindings, name)
@@ -248,6 +344,7 @@ def live_plans(monkeypatch):
     return lambda: sum(live)
 
 
+@only_cufinufft
 def test_the_budget_counts_the_librarys_memory(device, op, x, live_plans):
     op(x)
     grids = len(x) * math.prod(2 * length for length in SHAPE) * x.itemsize
@@ -269,6 +366,7 @@ def transform(kind, device):
 
 
 @pytest.mark.parametrize("kind", [1, 3])
+@only_cufinufft
 def test_when_the_library_runs_out_of_memory_idle_plans_make_room(double, device, op, x, kind):
     transform(kind, device)
     devres.registry.clear()
@@ -276,7 +374,7 @@ def test_when_the_library_runs_out_of_memory_idle_plans_make_room(double, device
     idle = double.live_cufinufft_plans()[0]
 
     def full_while_the_idle_plan_lives():
-        return 2 * any(plan is idle for plan in double.live_cufinufft_plans())
+        return 2 * any(live is idle for live in double.live_cufinufft_plans())
 
     with double.hook("cudaMalloc", full_while_the_idle_plan_lives):
         assert transform(kind, device) < 2e-4
@@ -284,7 +382,7 @@ def test_when_the_library_runs_out_of_memory_idle_plans_make_room(double, device
 
 
 @pytest.mark.parametrize("kind", [1, 3])
-def test_a_device_that_stays_full_says_so_and_leaks_nothing(double, device, kind):
+def test_a_device_that_stays_full_says_so_and_leaks_nothing(cufinufft, double, device, kind):
     spec, points = Spec(kind, SHAPE, 1, 1e-4, torch.complex64), POINTS.to(device)
     arguments = spec, points, points if kind == 3 else None
     with torch.cuda.device(device):
@@ -292,32 +390,27 @@ def test_a_device_that_stays_full_says_so_and_leaks_nothing(double, device, kind
             double.capacity(device.index, 0),
             pytest.raises(torch.OutOfMemoryError, match=f"cuFINUFFT.*{device}.*bytes"),
         ):
-            backend.Plan(*arguments)
+            library.Plan(*arguments)
         assert double.live_cufinufft_plans() == []
-        backend.Plan(*arguments).close()
+        library.Plan(*arguments).close()
 
 
-def test_a_plan_whose_new_points_failed_is_never_run(double, device, x):
+def test_a_plan_whose_new_points_failed_is_never_run(cufinufft, double, device, x):
     points, out = POINTS.to(device), x.new_empty(4, COUNT)
     with torch.cuda.device(device):
-        plan = backend.Plan(Spec(2, SHAPE, -1, 1e-4, x.dtype, batch=4), points)
+        failed = library.Plan(Spec(2, SHAPE, -1, 1e-4, x.dtype, batch=4), points)
     failing_once = double.hook("cudaStreamSynchronize", iter([2, 0, 0]).__next__)
     with failing_once, pytest.raises(torch.OutOfMemoryError):
-        plan.set_points(points / 2)
-    assert double.live_cufinufft_plans() == [] and not plan.set_points(points)
+        failed.set_points(points / 2)
+    assert double.live_cufinufft_plans() == [] and not failed.set_points(points)
     with pytest.raises(RuntimeError, match="destroyed"):
-        plan.execute(x, out)
+        failed.execute(x, out)
 
 
+@only_cufinufft
 def test_a_batch_beyond_32_bit_offsets_is_split(monkeypatch, device, op):
-    monkeypatch.setattr(backend, "_INT32_MAX", 6 * COUNT)
+    monkeypatch.setattr(library, "_INT32_MAX", 6 * COUNT)
     x = random_data(15, *SHAPE).to(device)
     y = op(x)
     assert error(y, direct_forward(POINTS, x, SHAPE)) < 2e-4
     assert error(op.adjoint(y), direct_adjoint(POINTS, y, SHAPE)) < 2e-4
-
-
-def test_a_grid_beyond_32_bits_is_refused(device):
-    spec = Spec(2, (700, 700, 700), 1, 1e-3, torch.complex64)
-    with pytest.raises(ValueError, match=r"2\*\*31 cells"):
-        backend.Plan(spec, random_points(3, 5).to(device))

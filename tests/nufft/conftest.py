@@ -1,7 +1,7 @@
 import pytest
 
 import devres
-from devres.nufft import recipe
+from devres.nufft import backends, plan
 
 
 @pytest.fixture(params=["finufft", "ducc0", "torch"])
@@ -21,7 +21,27 @@ def forget_choices():
     """A function that makes the next call choose its backend afresh."""
 
     def forget():
-        recipe._recipe.cache_clear()
+        plan._recipe.cache_clear()
 
     yield forget
     forget()
+
+
+@pytest.fixture
+def uninstall(monkeypatch, forget_choices):
+    """A function that hides the libraries of those backends until the test ends."""
+
+    def hide(*names):
+        for name in names:
+            monkeypatch.setattr(backends.BACKENDS[name].library, "outcome", "hidden")
+        forget_choices()
+
+    return hide
+
+
+@pytest.fixture(params=["finufft", "ducc0"])
+def library(request, uninstall):
+    """Each CPU library as the only one, for `type3`, which has no `backend`."""
+    pytest.importorskip(request.param)
+    uninstall(*{"finufft", "ducc0"} - {request.param})
+    return request.param

@@ -1,17 +1,18 @@
 """What every backend must do. Each check takes a backend's name and a device that it serves.
 
-@pytest.mark.parametrize("check", contract.CHECKS)
-def test_contract(check):
-    check("cufinufft", torch.device("cuda", 1))
+`cases` lists the pairs of a name and a check, for `pytest.mark.parametrize`.
 """
 
 import contextlib
 import itertools
+import math
 
 import torch
 
 from devres.nufft import Nufft, backends
 from devres.nufft.backends import Spec
+from devres.nufft.checks import Settings
+from devres.nufft.plan import NufftPlans, recipe_for
 from tests.nufft.reference import (
     dense_type3,
     direct_adjoint,
@@ -54,9 +55,9 @@ def run(execute, data, shape, device):
 
 
 def plans_match_the_direct_sum(name, device):
-    cases = itertools.product(SHAPES, TOLERANCES)
+    combinations = itertools.product(SHAPES, TOLERANCES)
     conventions = itertools.cycle(itertools.product((-1, 1), (False, True)))
-    for (shape, (dtype, eps)), (sign, fft_order) in zip(cases, conventions, strict=False):
+    for (shape, (dtype, eps)), (sign, fft_order) in zip(combinations, conventions, strict=False):
         points = random_points(len(shape), COUNT, dtype=dtype.to_real())
         x, y = random_data(2, 3, *shape, dtype=dtype), random_data(2, 3, COUNT, dtype=dtype)
         forward = x, direct_forward(points, x, shape, sign, fft_order)
@@ -73,8 +74,6 @@ def plans_match_the_direct_sum(name, device):
 
 
 def type3_plans_match_the_direct_sum(name, device):
-    if not backends.load(name).has_type3:
-        return
     for ndim, (dtype, eps), sign in itertools.product((1, 2, 3), TOLERANCES[1:4], (-1, 1)):
         points = random_points(ndim, COUNT, dtype=dtype.to_real()) + 1
         targets = random_points(ndim, 70, dtype=dtype.to_real(), reach=4, seed=5) - 2
@@ -82,7 +81,9 @@ def type3_plans_match_the_direct_sum(name, device):
         expected = dense_type3(points, targets, sign) @ values.to(torch.complex128)
         spec = Spec(3, (8,) * ndim, sign, eps, dtype)
         with library_plan(name, device, spec, points, targets) as plan:
-            assert error(run(plan.execute, values, (70,), device), expected) < 2 * eps, spec
+            for scale in 1, 1e-30, 1e30:
+                result = run(plan.execute, values * scale, (70,), device).cpu().cdouble()
+                assert error(result / scale, expected) < 2 * eps, (spec, scale)
 
 
 def a_repointed_plan_follows_its_new_points(name, device):
@@ -100,7 +101,8 @@ def the_module_matches_the_direct_sum_with_gradients(name, device):
         ((9, 12), torch.complex64, 2e-4),
         ((5, 4, 3), torch.complex128, 2e-9),
     ):
-        op = Nufft(random_points(len(shape), COUNT, reach=9), shape, backend=name).to(device)
+        op = Nufft(random_points(len(shape), COUNT, reach=9), shape, backend=name, unit="radians")
+        op.to(device)
         x = random_data(2, *shape, dtype=dtype).to(device).requires_grad_()
         weights = random_points(COUNT).abs().to(device)
         maps = random_data(3, *shape, dtype=dtype).to(device)
@@ -116,9 +118,74 @@ def the_module_matches_the_direct_sum_with_gradients(name, device):
             assert max(map(error, *gradients)) < max(5 * bound, 1e-6)
 
 
-CHECKS = [
-    the_module_matches_the_direct_sum_with_gradients,
-    plans_match_the_direct_sum,
-    type3_plans_match_the_direct_sum,
-    a_repointed_plan_follows_its_new_points,
-]
+def tiny_and_huge_values_keep_their_accuracy(name, device):
+    # In one batch, so that no image can set the scale for another.
+    scales = torch.tensor([1e-30, 1e-24, -1e-20, 1e-12, 1, 1e20, 1e30])
+    for shape in (40,), (24, 20), (8, 9, 10):
+        points = random_points(len(shape), COUNT)
+        op = Nufft(points, shape, backend=name).to(device)
+        x, y = random_data(*shape), random_data(COUNT)
+        for call, direct, data in [
+            (op, direct_forward, x),
+            (op.adjoint, direct_adjoint, y),
+            (op.adjoint, direct_adjoint, y.abs()),
+        ]:
+            results = call(torch.stack([scale * data for scale in scales]).to(device)).cpu()
+            for scale, result in zip(scales.tolist(), results.cdouble(), strict=True):
+                assert error(result / scale, direct(points, data, shape)) < 2e-4, (shape, scale)
+
+
+def many_equal_points_are_summed_accurately(name, device):
+    count = 40_000
+    for shape, eps in ((32,), 1e-5), ((12, 14), 1e-4):
+        point, value = random_points(len(shape), 1), random_data(1)
+        op = Nufft(point.repeat(1, count), shape, eps=eps, backend=name).to(device)
+        expected = count * direct_adjoint(point, value, shape)
+        assert error(op.adjoint(value.repeat(count).to(device)), expected) < 2 * eps
+
+
+def each_set_of_points_meets_its_own_data(name, device):
+    shape, points = (6, 7), random_points(2, 3, 2, 40)
+    x, y = random_data(2, 3, 4, *shape), random_data(2, 3, 4, 40)
+    settings = Settings(shape, None, -1, False, None, name)
+    for kind, data, other, direct in (2, x, y, direct_forward), (1, y, x, direct_adjoint):
+        recipe = recipe_for(kind, settings, data.dtype, device, 4, 1)
+        with NufftPlans().use(device, recipe, points) as plan:
+            result = plan(kind, data.to(device), other.shape)
+            last_but_one = plan(kind, data[1, 1].to(device), other.shape[2:], index=4)
+        for index in itertools.product(range(2), range(3)):
+            assert error(result[index], direct(points[index], data[index], shape)) < 2e-4
+        assert error(last_but_one, result[1, 1]) < 1e-6
+
+
+def points_in_other_units_lose_nothing(name, device):
+    shape, x, y = (3000, 2), random_data(3000, 2), random_data(COUNT)
+    sizes = torch.tensor(shape)[:, None]
+    in_grid = random_points(2, COUNT, reach=0.7) * sizes
+    for unit, points, periods in [
+        ("grid", in_grid, sizes),
+        ("grid", in_grid.long(), sizes),
+        ("cycles", in_grid / sizes, 1),
+        ("cycles", in_grid.double() / sizes + 1e6, 1),
+    ]:
+        op = Nufft(points, shape, eps=1e-4, backend=name, unit=unit)
+        radians = points.double() % periods / periods * 2 * math.pi
+        assert error(op(x.to(device)), direct_forward(radians, x, shape)) < 2e-4, unit
+        assert error(op.adjoint(y.to(device)), direct_adjoint(radians, y, shape)) < 2e-4, unit
+
+
+def checks_for(name):
+    return [
+        the_module_matches_the_direct_sum_with_gradients,
+        plans_match_the_direct_sum,
+        *[type3_plans_match_the_direct_sum] * backends.BACKENDS[name].has_type3,
+        a_repointed_plan_follows_its_new_points,
+        tiny_and_huge_values_keep_their_accuracy,
+        many_equal_points_are_summed_accurately,
+        each_set_of_points_meets_its_own_data,
+        points_in_other_units_lose_nothing,
+    ]
+
+
+def cases(*names):
+    return [(name, check) for name in names for check in checks_for(name)]

@@ -51,6 +51,12 @@ def random_points(*shape, dtype=torch.float32, reach=math.pi, seed=0):
     return ((2 * torch.rand(shape, generator=generator, dtype=torch.float64) - 1) * reach).to(dtype)
 
 
+def radial(spokes, samples):
+    angles = torch.arange(spokes) * math.pi / spokes
+    radii = torch.linspace(-math.pi, math.pi, samples + 1)[:-1]
+    return (torch.stack([angles.cos(), angles.sin()])[..., None] * radii).flatten(1)
+
+
 def random_data(*shape, dtype=torch.complex64, seed=1):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 

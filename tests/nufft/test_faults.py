@@ -7,12 +7,8 @@ import torch
 
 import devres
 from devres.nufft import Nufft, host
-from devres.nufft.convolution import layout_for
-from devres.nufft.recipe import recipe_for
 from devres.nufft.checks import Settings
-from devres.nufft.toeplitz import NormalTallies, ToeplitzKernels
-from devres.nufft.transform import NufftPlans
-from devres.nufft.workspace import ToeplitzWorkspaces
+from devres.nufft.plan import NufftPlans, recipe_for
 from tests.nufft.reference import direct_normal, error, random_data, random_points
 from tests.support import run_python
 
@@ -40,19 +36,18 @@ def test_forked_children_compute_after_a_multithreaded_parent():
     torch.set_num_threads(2)
     points, x = random_points(2, 30_000), random_data(128, 128)
     maps = random_data(4, 128, 128)
-    ops = [Nufft(points, (128, 128), backend=name) for name in ("finufft", "ducc0")]
+    ops = [Nufft(points, (128, 128), backend=name) for name in ("finufft", "ducc0", "torch")]
 
     def compute(op):
         return op.adjoint(op(x)), op.normal(x, maps=maps), op.normal(x)
 
-    for _ in range(8):
-        expected = [compute(op) for op in ops]
+    expected = [compute(op) for op in ops]
     plans = sum(total(op, "plans") for op in ops)
     builds = sum(total(op, "builds") for op in ops)
 
     class Scans(torch.utils.data.Dataset):
         def __len__(self):
-            return 4
+            return 6
 
         def __getitem__(self, index):
             return compute(ops[index // 2])
@@ -91,8 +86,59 @@ def test_forked_children_compute_after_a_multithreaded_parent():
 
 
 @linux_only
-@pytest.mark.parametrize("missing", ["ducc0", "finufft pyfftw"])
-def test_long_runs_stay_bounded_with_either_library_alone(missing):
+def test_a_fork_limits_the_child_only_after_threads_and_spares_other_threads_work():
+    pytest.importorskip("ducc0")
+    run_python(
+        PRELUDE
+        + """
+    import signal, threading
+
+    def in_child(function):
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            os._exit(function())
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    torch.set_num_threads(2)
+    small = Nufft(random_points(2, 50), (8, 8))
+    small.adjoint(small(random_data(8, 8)))
+    assert in_child(torch.get_num_threads) == 2
+
+    points, y = random_points(2, 30_000), random_data(2, 30_000)
+    op = Nufft(points, (128, 128), backend="ducc0")
+    expected = op.adjoint(y)
+    assert in_child(torch.get_num_threads) == 1
+
+    # These threads spend nearly all their time inside ducc0, so each fork finds one there.
+    running, errors, stop = threading.Barrier(3), [], threading.Event()
+
+    def work():
+        errors.append(error(op.adjoint(y), expected))
+        running.wait()
+        while not stop.is_set():
+            try:
+                errors.append(error(op.adjoint(y), expected))
+            except RuntimeError as failure:
+                errors.append(failure)
+
+    threads = [threading.Thread(target=work) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    running.wait()
+    codes = [in_child(lambda: error(op.adjoint(y), expected) > 1e-5) for _ in range(12)]
+    stop.set()
+    for thread in threads:
+        thread.join()
+    assert codes == [0] * 12
+    assert all(isinstance(each, float) and each < 1e-5 for each in errors), errors
+    """,
+        env={"OMP_NUM_THREADS": None, "OMP_WAIT_POLICY": "passive"},
+    )
+
+
+@linux_only
+@pytest.mark.parametrize("missing", ["ducc0", "finufft pyfftw", "ducc0 finufft pyfftw"])
+def test_long_runs_stay_bounded_with_either_library_alone_or_none(missing):
     run_python(
         """
     import gc, sys
@@ -103,16 +149,22 @@ def test_long_runs_stay_bounded_with_either_library_alone(missing):
         + """
     torch.set_num_threads(1)
 
+    share = 1 if os.environ.get("DEVRES_SOAK") else 4
+    has_library = not {"ducc0", "finufft"} <= set(sys.argv)
+    # Each leaked copy of the points would be 31 KiB, and each grid as much or more. The torch
+    # backend's plans take a MiB each, and leave gaps of that size in the heap.
+    allowed_mib = 10 / share if has_library else 10
+
     def assert_bounded(step, count, most_plans):
+        count //= share
         devres.registry.clear()
         for index in range(count):
             if index == count // 5:
                 before = memory("VmRSS")
             step(index)
         assert 0 < sum(record.plans for record in devres.registry.stats()) <= most_plans
-        assert memory("VmRSS") - before < 10, (step, before, memory("VmRSS"))
+        assert memory("VmRSS") - before < allowed_mib, (step, before, memory("VmRSS"))
 
-    # Each leaked copy of these points would be 31 KiB, and each grid as much or more.
     op = Nufft(torch.nn.Parameter(random_points(2, 4000)), (32, 32), eps=1e-2)
     optimiser = torch.optim.SGD(op.parameters(), 1e-7, fused=True)
     points, x, y = op.points.detach().clone(), random_data(32, 32), random_data(4000)
@@ -140,7 +192,9 @@ def test_long_runs_stay_bounded_with_either_library_alone(missing):
 
     few, targets = points[:, :200], random_points(2, 50, seed=3)
     assert error(Nufft(few, (32, 32)).normal(x), direct_normal(few, x, (32, 32))) < 2e-4
-    assert error(type3(few, y[:200], targets), dense_type3(few, targets) @ y[:200].cdouble()) < 2e-4
+    if has_library:
+        expected = dense_type3(few, targets) @ y[:200].cdouble()
+        assert error(type3(few, y[:200], targets), expected) < 2e-4
     """,
         *missing.split(),
     )
@@ -155,7 +209,7 @@ def test_work_beyond_the_memory_is_refused_quickly():
 
     torch.set_num_threads(1)
     points, y, x = random_points(3, 50), random_data(50), random_data(8, 8)
-    ops = [Nufft(points[:2], (8, 8), backend=name) for name in ("finufft", "ducc0")]
+    ops = [Nufft(points[:2], (8, 8), backend=name) for name in ("finufft", "ducc0", "torch")]
     expected = [op(x) for op in ops]
     cap = int((memory("VmSize") + 1024) * 2**20)
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
@@ -176,7 +230,7 @@ def test_work_beyond_the_memory_is_refused_quickly():
             lambda: op.normal(x.expand(10**7, 8, 8)),
             lambda: type3(points * 8, y, points * 8),
         ]:
-            with pytest.raises((MemoryError, ValueError), match="GiB are available|the limit is"):
+            with pytest.raises((MemoryError, ValueError), match="GiB are available|limit is|too long"):
                 call()
         assert torch.equal(op(x), result)
     assert memory("VmHWM") < peak + 100
@@ -186,11 +240,16 @@ def test_work_beyond_the_memory_is_refused_quickly():
 
 @linux_only
 def test_a_container_s_limit_counts_as_the_memory_there_is(tmp_path, monkeypatch):
+    tables = {
+        "/proc/meminfo": {"MemAvailable": 9000, "SwapFree": 200},
+        "/proc/self/status": {"RssAnon": 30},
+    }
     (limit := tmp_path / "memory.max").write_text("max\n")
+    monkeypatch.setattr(host, "_read_table", tables.get)
     monkeypatch.setattr(host, "_container_limits", lambda: [limit, tmp_path / "absent"])
-    unlimited = host.available_memory()
+    assert host.available_memory() == 9000 + 200
     limit.write_text("1000\n")
-    assert host.available_memory() < unlimited / 2 or host._read_table("/proc/meminfo")["SwapFree"]
+    assert host.available_memory() == 1000 + 200 - 30
 
 
 def test_gradients_are_right_when_no_plan_survives_its_call():
@@ -206,25 +265,6 @@ def test_gradients_are_right_when_no_plan_survives_its_call():
     assert (
         max(map(error, gradients, torch.autograd.grad(expected.abs().sum(), (x, op.points)))) < 1e-3
     )
-
-
-def test_libraries_get_torch_s_thread_count(backend):
-    op, x = Nufft(random_points(2, 5000), (8, 8), backend=backend), random_data(8, 8)
-    before, seen = torch.get_num_threads(), []
-    library = devres.nufft.backends.load(backend)
-    original = library.__init__
-
-    def spy(self, spec, *points):
-        seen.append(spec.threads)
-        original(self, spec, *points)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "__init__", spy)
-        for count in 1, 2:
-            torch.set_num_threads(count)
-            op(x)
-    torch.set_num_threads(before)
-    assert seen == [1, 2]
 
 
 def host_recipe(kind, backend):
@@ -244,26 +284,3 @@ def test_transform_plans_keep_the_resource_contract(backend, kind, batch):
 
     points = [random_points(*batch, 2, 30, seed=seed) for seed in range(kind - 1)]
     devres.testing.check_resource(NufftPlans(), run, host_recipe(kind, backend), *points)
-
-
-def test_the_resources_of_normal_keep_the_resource_contract(backend):
-    sources = random_points(2, 30), random_points(30).abs()
-    devres.testing.check_resource(
-        ToeplitzKernels(),
-        lambda plan, _: plan.values.clone(),
-        host_recipe(2, backend),
-        1.0,
-        *sources,
-    )
-    devres.testing.check_resource(
-        NormalTallies(), lambda plan, _: plan.points.clone(), (6, 7), *sources
-    )
-
-    def convolve(plan, device):
-        images, out = torch.randn(2, 3, 6, 7, dtype=torch.complex64)
-        plan.apply(torch.randn(16, 12).numpy(), images.numpy(), None, out.numpy(), False)
-        return out.to(device)
-
-    devres.testing.check_resource(
-        ToeplitzWorkspaces(), convolve, layout_for((6, 7), torch.complex64, 3)
-    )

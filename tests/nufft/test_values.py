@@ -1,6 +1,7 @@
 """Results against the direct sum."""
 
 import csv
+import itertools
 import math
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.nufft.reference import (
     direct_forward,
     direct_normal,
     error,
+    radial,
     random_data,
     random_points,
 )
@@ -35,7 +37,7 @@ PRECISIONS = [
 ]
 
 
-@pytest.mark.parametrize("library", ["finufft", "ducc0", "torch"])
+@pytest.mark.parametrize("name", ["finufft", "ducc0", "torch"])
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(
     shape=st.lists(st.integers(1, 13), min_size=1, max_size=3).map(tuple),
@@ -48,9 +50,9 @@ PRECISIONS = [
     norm=st.sampled_from([None, "ortho"]),
 )
 def test_error_is_within_twice_eps(
-    library, shape, count, precision, points_dtype, reach, sign, fft_order, norm
+    name, shape, count, precision, points_dtype, reach, sign, fft_order, norm
 ):
-    pytest.importorskip(library)
+    pytest.importorskip(name)
     dtype, eps = precision
     points = random_points(len(shape), count, dtype=points_dtype, reach=reach)
     op = Nufft(
@@ -60,7 +62,7 @@ def test_error_is_within_twice_eps(
         sign=sign,
         fft_order=fft_order,
         norm=norm,
-        backend=library,
+        backend=name,
         unit="radians",
     )
     x, y = random_data(2, *shape, dtype=dtype), random_data(2, count, dtype=dtype)
@@ -150,6 +152,7 @@ def test_any_dtype_layout_and_lazy_view_is_read_by_value(backend, view):
     assert torch.equal(x, before)
 
 
+@pytest.mark.filterwarnings("ignore:The NUFFT's points")
 def test_points_may_be_strided_negated_integer_or_numpy():
     x, z = random_data(6, 7), random_data(30, 2)
     for points in z.real.T, z.conj().imag.T, (3 * z.real.T).long(), z.real.T.half():
@@ -199,7 +202,7 @@ def test_batched_points_pair_with_the_first_axis(backend, share_one_plan, monkey
 
 @pytest.mark.parametrize("ndim", [1, 2, 3])
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
-def test_type3_with_distant_degenerate_and_batched_sets(ndim, dtype):
+def test_type3_with_distant_degenerate_and_batched_sets(library, ndim, dtype):
     points, targets = random_points(ndim, 60), random_points(ndim, 45, reach=5, seed=4)
     values = random_data(2, 60, dtype=dtype)
     for ours, theirs in [
@@ -258,12 +261,6 @@ def test_the_adjoint_of_m87_visibilities_is_the_direct_sum(backend):
     assert error(image, direct_adjoint(points, visibilities, (24, 24))) < 2e-9
 
 
-def radial(spokes, samples):
-    angles = torch.arange(spokes) * math.pi / spokes
-    radii = torch.linspace(-math.pi, math.pi, samples + 1)[:-1]
-    return (torch.stack([angles.cos(), angles.sin()])[..., None] * radii).flatten(1)
-
-
 @pytest.mark.parametrize("spokes", [40, 150, 1000])
 def test_the_crowded_centre_of_a_radial_scan_keeps_its_accuracy(backend, spokes):
     points = radial(spokes, 128)
@@ -272,11 +269,26 @@ def test_the_crowded_centre_of_a_radial_scan_keeps_its_accuracy(backend, spokes)
     assert error(Nufft(points, (128, 128), backend=backend).adjoint(samples), expected) < 2e-4
 
 
-def test_many_equal_points_are_summed_accurately(backend):
+def test_type3_sums_many_equal_points_accurately(library):
     points, ones = torch.full((1, 200_000), 0.3), torch.ones(200_000)
     expected = 200_000 * direct_adjoint(points[:, :1], ones[:1], (32,))
-    assert error(Nufft(points, 32, backend=backend).adjoint(ones), expected) < 2e-4
     assert error(type3(points, ones, torch.arange(-16.0, 16)), expected) < 2e-4
+
+
+@pytest.mark.parametrize("ndim", [1, 2, 3])
+def test_type3_is_within_twice_a_loose_eps(library, ndim):
+    points, values = torch.linspace(-3, 3, 200).expand(ndim, -1), random_data(200)
+    for eps, reach in itertools.product((0.5, 0.03, 0.02, 0.01), (1, 3, 10, 30 // ndim)):
+        targets = random_points(ndim, 200, reach=reach)
+        expected = dense_type3(points, targets) @ values.cdouble()
+        assert error(type3(points, values, targets, eps=eps), expected) < 2 * eps, (eps, reach)
+
+
+def test_type3_keeps_tiny_and_huge_values(library):
+    points, values = random_points(2, 200), random_data(200)
+    expected = dense_type3(points, points) @ values.cdouble()
+    for scale in 1e-30, 1e-24, 1e30:
+        assert error(type3(points, values * scale, points).cdouble() / scale, expected) < 2e-4
 
 
 def test_the_kernel_is_accurate_where_the_result_is_small(backend):

@@ -78,9 +78,13 @@ class LibraryPlan(ABC):
         """As `execute`, with the conjugate transpose."""
         raise TypeError(f"{type(self).__name__} runs in one direction only")
 
+    def new_output(self, data: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """A backend that holds memory which it can do without may free that to make room."""
+        return data.new_empty(shape)
+
     def compute(self, data: Tensor, shape: tuple[int, ...], adjoint: bool) -> Tensor:
-        """Either of the two, into a new tensor. A backend may know a shorter way."""
-        out = data.new_empty(shape)
+        """`execute` or its adjoint, into a new tensor. A backend may know a shorter way."""
+        out = self.new_output(data, shape)
         (self.execute_adjoint if adjoint else self.execute)(data, out)
         return out
 

@@ -7,15 +7,17 @@ images of a batch lie innermost, so that each weight is read once for all of the
 
 Points are sorted by cell and cut into chunks, each of which touches one slab of the grid. The plan
 keeps the matrices of as many chunks as its memory allows, and computes the others on every call.
-No size in a call depends on the values of a tensor, so a call never waits for the device.
+A warm call knows every size beforehand, so it never waits for the device.
 """
 
 import functools
 import itertools
 import logging
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import EllipsisType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,22 +25,22 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from devres._libraries import Library
-from devres.core import devices, is_out_of_memory
+from devres.core import devices, is_out_of_memory, retry_if_out_of_memory
 from devres.nufft import host
 from devres.nufft.backends import gridding
 from devres.nufft.backends.base import LibraryPlan, Spec
 
 logger = logging.getLogger("devres")
 
-# Entries of the matrix in one chunk. Computing them takes about 50 bytes each, for a moment.
-_CHUNK_ENTRIES = 2**23
-_LEAST_CHUNK_ENTRIES = 2**12
+# Entries of the matrix in one chunk, and the bytes that each takes while it is being computed.
+_CHUNK_ENTRIES, _WORK_PER_ENTRY = 2**23, 50
 # The grids and samples of images that are transformed together.
 _GROUP_NBYTES = 2**29
 # Thousands of points meet in the central cells of a radial scan. One running sum over them would
 # lose digits, and leave one thread of a GPU working alone, so they are summed in pieces.
 _LONGEST_SUM = 128
 
+Result = TypeVar("Result")
 Index = tuple[EllipsisType | slice, ...]
 
 
@@ -48,6 +50,10 @@ class Sums(NamedTuple):
     columns: Tensor
     starts: Tensor
     weights: Tensor | None  # None for all ones
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self if part is not None)
 
     def __call__(self, table: Tensor) -> Tensor:
         return embedding_bag(
@@ -60,17 +66,18 @@ class Sums(NamedTuple):
         )
 
 
-class Chunk(NamedTuple):
+@dataclass
+class Chunk:
     points: slice  # of the sorted points
     first_cell: int
     cells: int  # in its slab, which may wrap around the end of the grid
+    longest_sum: int | None = None  # into one cell, once it is known
     to_points: Sums | None = None
     to_cells: list[Sums] | None = None  # applied one after another
 
     @property
     def nbytes(self) -> int:
-        matrices = [self.to_points or (), *(self.to_cells or ())]
-        return sum(part.nbytes for matrix in matrices for part in matrix if part is not None)
+        return sum(sums.nbytes for sums in (self.to_points, *(self.to_cells or ())) if sums)
 
 
 class Plan(LibraryPlan):
@@ -103,14 +110,13 @@ class Plan(LibraryPlan):
         periods = spec.periods or (2 * math.pi,) * len(spec.shape)
         self._sort(points, axes, periods)
 
-        image_nbytes = (self._cells + self._count) * spec.dtype.itemsize
-        self._group = max(1, _GROUP_NBYTES // image_nbytes)
+        self._image_nbytes = (self._cells + self._count) * spec.dtype.itemsize
         self._was_captured = False
         self._start_afresh()
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        held = self._first, self._positions, self._order, self._ranks, self._scale
+        held = self._first, self._positions, self._order, self._unsort, self._scale
         return sum(each.nbytes for each in (*held, *self._chunks))
 
     # Planning
@@ -147,55 +153,67 @@ class Plan(LibraryPlan):
         in_order = (torch.stack([row[order] for row in rows]) for rows in (firsts, positions))
         self._first, self._positions = (each.to(self._device) for each in in_order)
         self._order = order.int().to(self._device)
-        self._ranks = self._order.sort().indices.int()
-        # On the host, so that chunks can be cut anew without asking the device.
-        planes, counts = self._first[0].cpu().unique_consecutive(return_counts=True)
-        self._planes, self._plane_ends = planes.numpy(), counts.numpy().cumsum()
-
-    def _cut(self, entries: int) -> list[Chunk]:
-        """Chunks of equal size, of about that many entries at most."""
-        parts = min(self._count, math.ceil(self._count * self._neighbours / entries))
-        if parts == 1:
-            return [Chunk(slice(0, self._count), 0, self._cells)]
-        bounds = np.arange(parts + 1) * self._count // parts
-        lowest, highest = (
-            self._planes[np.searchsorted(self._plane_ends, point, "right")].tolist()
-            for point in (bounds[:-1], bounds[1:] - 1)
-        )
-        plane = self._cells // self._grid[0]
-        return [
-            Chunk(slice(*ends), low * plane, min(self._cells, (high - low + self._width) * plane))
-            for *ends, low, high in zip(
-                bounds[:-1].tolist(), bounds[1:].tolist(), lowest, highest, strict=True
-            )
-        ]
+        # Sums of one row each, which on the CPU are quicker than `index_select`.
+        self._unsort = Sums(self._order.sort().indices.int(), self._range(self._count + 1), None)
 
     def _start_afresh(self) -> None:
-        self._chunk_entries, self._gave_up = _CHUNK_ENTRIES, False
-        self._chunks = self._cut(_CHUNK_ENTRIES)
+        self._cut(_CHUNK_ENTRIES)
+        self._gave_up = False
         try:
-            self._chunks = self._with_matrices(self._chunks)
+            retry_if_out_of_memory(self._keep_matrices, self._device)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self._report_shortage()
+            self._drop_matrices()
 
-    def _with_matrices(self, chunks: list[Chunk]) -> list[Chunk]:
-        kept: list[Chunk] = []
-        spare_nbytes = self._spec.spare_nbytes - self.nbytes
-        for chunk in chunks:
-            entries = (chunk.points.stop - chunk.points.start) * self._neighbours
-            if 2 * entries * (4 + self._real.itemsize) > spare_nbytes:
-                break
+    def _cut(self, entries: int) -> None:
+        """Make chunks of equal size, of about that many entries at most."""
+        step = math.ceil(self._count / math.ceil(self._count * self._neighbours / entries))
+        if step == self._count:
+            chunks = [Chunk(slice(0, step), 0, self._cells)]
+        else:
+            planes, plane = self._first[0], self._cells // self._grid[0]
+            lowest = planes[::step].tolist()
+            highest = [*planes[step - 1 : -1 : step].tolist(), int(planes[-1])]
+            chunks = [
+                Chunk(
+                    slice(start, start + step),
+                    low * plane,
+                    min(self._cells, (high - low + self._width) * plane),
+                )
+                for start, low, high in zip(
+                    range(0, self._count, step), lowest, highest, strict=True
+                )
+            ]
+        self._chunks, self._chunk_entries = chunks, step * self._neighbours
+
+    def _keep_matrices(self) -> None:
+        """For as many chunks as `spare_nbytes` has room for."""
+        least_nbytes = 2 * self._chunk_entries * (4 + self._real.itemsize)
+        room = self._spec.spare_nbytes - self.nbytes
+        for chunk in self._chunks:
+            if chunk.to_points is not None:
+                continue
+            if least_nbytes > room:
+                return
             if self._device == devices.HOST:
-                host.require_memory(50 * entries, "A NUFFT's matrix")
+                host.require_memory(_WORK_PER_ENTRY * self._chunk_entries, "A NUFFT's matrix")
             to_points = self._to_points(chunk)
-            to_cells = self._to_cells(chunk, to_points, may_wait=True)
-            chunk = chunk._replace(to_points=to_points, to_cells=to_cells)
-            spare_nbytes -= chunk.nbytes
-            if spare_nbytes >= 0:
-                kept.append(chunk)
-        return kept + chunks[len(kept) :]
+            chunk.to_cells, chunk.to_points = self._to_cells(chunk, to_points), to_points
+            room -= chunk.nbytes
+            if room < 0:
+                chunk.to_cells = chunk.to_points = None
+
+    def _drop_matrices(self) -> None:
+        for chunk in self._chunks:
+            chunk.to_cells = chunk.to_points = None
+        logger.warning(
+            "%s is short of memory, so a NUFFT of shape %s with %d points computes its weights on "
+            "every call, which is slower. Once there is room, devres.registry.clear() ends that.",
+            self._device,
+            self._spec.shape,
+            self._count,
+        )
 
     def _to_points(self, chunk: Chunk) -> Sums:
         """The matrix from the whole grid to the chunk's points."""
@@ -207,7 +225,7 @@ class Plan(LibraryPlan):
         offsets = self._range(self._width)
         cells = weights = None
         for first, length, factors in zip(self._first, self._grid, along, strict=True):
-            near = (first[chunk.points, None] + offsets).remainder_(length)
+            near = (first[chunk.points, None] + offsets) % length
             factors = factors.T.contiguous()
             if cells is None or weights is None:
                 cells, weights = near, factors
@@ -218,19 +236,21 @@ class Plan(LibraryPlan):
         starts = self._range(cells.numel() + 1, self._neighbours)
         return Sums(cells.flatten(), starts, weights.flatten())
 
-    def _to_cells(self, chunk: Chunk, to_points: Sums, may_wait: bool) -> list[Sums]:
+    def _to_cells(self, chunk: Chunk, to_points: Sums) -> list[Sums]:
         """The transpose, from all points in their given order to the chunk's slab."""
         assert to_points.weights is not None
         cells = to_points.columns
         if chunk.first_cell:
-            cells = (cells - chunk.first_cell).remainder_(self._cells)
+            cells = (cells - chunk.first_cell) % self._cells
         cells, order = cells.sort(stable=True)
         starts = torch.searchsorted(cells, self._range(chunk.cells + 1), out_int32=True)
         del cells
         owners = self._order[chunk.points, None].expand(-1, self._neighbours).flatten()
         columns = owners.index_select(0, order)
         weights: Tensor | None = to_points.weights.index_select(0, order)
-        longest = int(starts.diff().max()) if may_wait else len(columns)
+        if chunk.longest_sum is None and not devices.is_capturing(self._device):
+            chunk.longest_sum = int(starts.diff().max())
+        longest = chunk.longest_sum or len(columns)
 
         # Cutting the entries at every multiple of a length leaves no row longer than that, and a
         # number of pieces that is known beforehand. The next matrix adds up each row's pieces.
@@ -252,47 +272,56 @@ class Plan(LibraryPlan):
     def execute_adjoint(self, data: Tensor, out: Tensor) -> None:
         self._run(data, out, self._spec.kind == 1, -self._spec.sign)
 
+    def new_output(self, data: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return self._making_room(lambda: data.new_empty(shape))
+
     def _run(self, data: Tensor, out: Tensor, to_points: bool, sign: int) -> None:
-        """Transform a group of images at a time, and with ever less memory while it runs out."""
+        """Transform a group of images at a time, or fewer if memory runs out."""
+        if self._gave_up and not devices.is_capturing(self._device):
+            self._start_afresh()  # an earlier call's economies were in vain, and need not last
         modes, values = (data, out) if to_points else (out, data)
         modes, values = modes.view(-1, *self._shape), values.view(-1, self._count)
         transform = self._type2 if to_points else self._type1
-        if devices.is_capturing(self._device):
-            self._was_captured = True
-        elif self._gave_up:  # the last call's economies were in vain, and need not last
-            self._start_afresh()
-        group, done = min(len(modes), self._group), 0
-        while done < len(modes):
+        group, done = min(len(modes), _GROUP_NBYTES // self._image_nbytes), 0
+        self._was_captured |= devices.is_capturing(self._device)
+        while group > 1 and done < len(modes):
             try:
                 transform(modes[done : done + group], values[done : done + group], sign)
                 done += group
             except Exception as error:
-                if not is_out_of_memory(error) or not (group > 1 or self._economise()):
+                if not is_out_of_memory(error):
                     raise
-                group = max(1, group // 2)
+                group //= 2
+        for index in range(done, len(modes)):
+            image = slice(index, index + 1)
+            self._making_room(functools.partial(transform, modes[image], values[image], sign))
+
+    def _making_room(self, attempt: Callable[[], Result]) -> Result:
+        """While memory runs out, idle plans go, and then this one economises."""
+        if devices.is_capturing(self._device):
+            return attempt()
+        while True:
+            try:
+                return retry_if_out_of_memory(attempt, self._device)
+            except Exception as error:
+                if not (is_out_of_memory(error) and self._economise()):
+                    raise
 
     def _economise(self) -> bool:
         """Give up the matrices, or else compute them in smaller chunks. False if neither helps."""
+        if self._was_captured:  # the graph reads the matrices on every replay
+            return False
         if self._chunks[0].to_points is not None:
-            if self._was_captured:  # the graph reads them on every replay
-                return False
-            self._report_shortage()
-        else:
-            self._chunk_entries = min(self._chunk_entries, self._count * self._neighbours) // 4
-            if self._chunk_entries < _LEAST_CHUNK_ENTRIES:
-                self._gave_up = True
-                return False
-        self._chunks = self._cut(self._chunk_entries)
-        return True
-
-    def _report_shortage(self) -> None:
-        logger.warning(
-            "%s is short of memory, so a NUFFT of shape %s with %d points computes its weights on "
-            "every call, which is slower. Once there is room, devres.registry.clear() ends that.",
-            self._device,
-            self._spec.shape,
-            self._count,
-        )
+            self._drop_matrices()
+            return True
+        # A call holds two copies of an image's grid or samples anyway, so chunks that are smaller
+        # than one would only delay the error.
+        work_nbytes = _WORK_PER_ENTRY * self._chunk_entries
+        if 2 * work_nbytes > self._image_nbytes and len(self._chunks) < self._count:
+            self._cut(math.ceil(self._chunk_entries / 4))
+            return True
+        self._gave_up = True
+        return False
 
     def _type2(self, modes: Tensor, values: Tensor, sign: int) -> None:
         grid = modes.new_zeros(len(modes), *self._grid)
@@ -305,8 +334,7 @@ class Plan(LibraryPlan):
         del table
         table = parts[0] if len(parts) == 1 else torch.cat(parts)
         del parts
-        # Bags of one row each, which on the CPU are quicker than `index_select`.
-        _from_table(embedding_bag(self._ranks[:, None], table, mode="sum"), values)
+        _from_table(self._unsort(table), values)
 
     def _type1(self, modes: Tensor, values: Tensor, sign: int) -> None:
         samples = _as_table(values)
@@ -329,7 +357,7 @@ class Plan(LibraryPlan):
             torch.mul(grid[in_grid], self._scale[in_modes], out=modes[in_modes])
 
     def _spread(self, chunk: Chunk, table: Tensor) -> Tensor:
-        for sums in chunk.to_cells or self._to_cells(chunk, self._to_points(chunk), may_wait=False):
+        for sums in chunk.to_cells or self._to_cells(chunk, self._to_points(chunk)):
             table = sums(table)
         return table
 
