@@ -13,7 +13,6 @@ from tests.cuda_double import write_ptx
 from tests.support import ROOT
 
 KERNELS = ROOT / "csrc" / "cuda"
-ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +49,13 @@ def test_the_shipped_ptx_is_what_the_source_compiles_to(double):
     assert write_ptx.PTX.read_text() == write_ptx.compile_to_ptx(), write_ptx.__doc__
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_shipped_ptx_assembles(nvcc, tmp_path, architecture):
-    built = tmp_path / "compare.cubin"
-    run(nvcc, "-cubin", f"-arch={architecture}", write_ptx.PTX, "-o", built)
-    assert b"flag_difference" in built.read_bytes()
+def test_the_shipped_ptx_assembles_for_every_gpu_that_nvcc_knows(nvcc, tmp_path):
+    architectures = run(nvcc, "--list-gpu-code").split()
+    assert "sm_80" in architectures
+    for architecture in architectures:
+        built = tmp_path / f"{architecture}.cubin"
+        run(nvcc, "-cubin", f"-arch={architecture}", write_ptx.PTX, "-o", built)
+        assert b"flag_difference" in built.read_bytes()
 
 
 def test_the_shipped_ptx_takes_the_arguments_that_the_extension_passes():
