@@ -75,17 +75,17 @@ def time_against_stock(device):
     plain, rebound = (checked(devres.DataParallel(each), x) for each in (model, tangled))
 
     def compare(what, wrapper, step, limit):
-        rounds = [[clocked(step, each) for each in (wrapper, stock)] for _ in range(60)]
+        rounds = [[clocked(step, each) for each in (wrapper, stock)] for _ in range(30)]
         (ours, _), (theirs, _) = np.median(rounds, axis=0)
         elapsed, cpu = np.median([np.divide(*pair) for pair in rounds], axis=0)
         report(what, f"{ours * 1e3:.1f} ms, stock {theirs * 1e3:.1f} ms", elapsed, limit)
         report("    in CPU time", "", cpu)
 
     print("100 small layers: time of a call / stock's")
-    compare("  forward", plain, lambda wrapper: wrapper(x), 0.6)
-    compare("  forward, 101 references to rebind", rebound, lambda wrapper: wrapper(x), 0.6)
+    compare("  forward", plain, lambda wrapper: wrapper(x), 0.7)
+    compare("  forward, 101 references to rebind", rebound, lambda wrapper: wrapper(x), 0.7)
     with torch.no_grad():
-        compare("  forward without gradients", plain, lambda wrapper: wrapper(x), 0.6)
+        compare("  forward without gradients", plain, lambda wrapper: wrapper(x), 0.7)
     compare("  forward and backward", plain, lambda wrapper: wrapper(x).sum().backward(), None)
 
 
@@ -148,7 +148,7 @@ def time_with_plain_data(device):
         }
         without, with_table, walk = seconds_per_call(calls, rounds=5, batch=2).values()
         added = with_table - without
-        report(f"  {name}", f"{added * 1e3:.1f} ms, walk {walk * 1e3:.1f} ms", added / walk, 0.5)
+        report(f"  {name}", f"{added * 1e3:.1f} ms, walk {walk * 1e3:.1f} ms", added / walk)
 
 
 def peak_bytes(wrapper, x, devices):

@@ -17,7 +17,7 @@ from torch import nn
 
 from devres.core.resource import DeviceResource
 from devres.parallel.findings import Finding
-from devres.parallel.replicas.search import Inventory, is_ours, join
+from devres.parallel.replicas.search import Inventory, join, keeps_plans
 
 _NOT_STATE = frozenset({*vars(nn.Module()), "max_plans", "source_check", "scope"})
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype)
@@ -97,8 +97,7 @@ def _name_ranks(ranks: list[int]) -> str:
 
 def _keeps_settings(module: nn.Module) -> bool:
     """A layer of devres's that is no resource itself keeps the settings of its resources."""
-    is_wrapper = isinstance(module, nn.DataParallel | DeviceResource)
-    return not is_wrapper and any(map(is_ours, type(module).__mro__))
+    return keeps_plans(type(module)) and not isinstance(module, DeviceResource)
 
 
 def _plain_state(resource: nn.Module) -> Iterator[tuple[str, object]]:

@@ -114,8 +114,9 @@ def blank_replicas(module: nn.Module, count: int) -> list[nn.Module]:
     """Shallow copies, which `register` completes."""
     cls = _replica_class(module)
     replicas = [object.__new__(cls) for _ in range(count)]
+    attributes = vars(module) | {"_is_replica": True, "_former_parameters": None}
     for replica in replicas:
-        object.__setattr__(replica, "__dict__", vars(module).copy())
+        object.__setattr__(replica, "__dict__", attributes.copy())
     return replicas
 
 
@@ -125,14 +126,13 @@ def register(module: nn.Module, all_copies: list[dict[int, Any]]) -> None:
     torch turns a replica's parameters into plain attributes. Here they stay registered, so that
     `self.parameters()` in forward is not silently empty.
     """
-    entries = [list(each.items()) for each in registered(module)]
+    own_children, own_parameters, own_buffers = (list(each.items()) for each in registered(module))
     is_custom = replicates_itself(module)
     for copies in all_copies:
         replica = copies[id(module)]
-        children, parameters, buffers = [
-            {name: copies.get(id(value)) for name, value in each} if each else {}
-            for each in entries
-        ]
+        children = _counterparts(own_children, copies)
+        parameters = _counterparts(own_parameters, copies)
+        buffers = _counterparts(own_buffers, copies)
         own = vars(replica)
         if is_custom and isinstance(replica, torch.jit.ScriptModule):  # its state is in C++
             for name, child in children.items():
@@ -145,6 +145,10 @@ def register(module: nn.Module, all_copies: list[dict[int, Any]]) -> None:
                 parameters, buffers = own["_parameters"] | parameters, own["_buffers"] | buffers
             own["_modules"], own["_parameters"], own["_buffers"] = children, parameters, buffers
         own["_former_parameters"], own["_is_replica"] = parameters, True
+
+
+def _counterparts(entries: list[tuple[str, Any]], copies: dict[int, Any]) -> dict[str, Any]:
+    return {name: copies.get(id(value)) for name, value in entries} if entries else {}
 
 
 def attributes_to_rebind(module: nn.Module, found: dict[Any, Any]) -> dict[Any, Any]:

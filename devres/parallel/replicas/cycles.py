@@ -64,6 +64,8 @@ class ReplicaCycles:
 
 def on_cycles(edges: list[tuple[int, int]]) -> set[int]:
     """The vertices on a cycle or between two. Once those are emptied, the rest is freed unaided."""
+    holders = {holder for holder, _ in edges}
+    edges = [edge for edge in edges if edge[1] in holders]  # most lead to a layer and end there
     downstream = _below_cycles(edges)
     return _below_cycles([(target, holder) for holder, target in edges if holder in downstream])
 

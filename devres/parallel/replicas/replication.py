@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from devres.core.devices import resolve
 from devres.parallel.replicas import _torch, tensors
 from devres.parallel.replicas.cycles import Member, ReplicaCycles, on_cycles
-from devres.parallel.replicas.layouts import Attributes, Layouts
+from devres.parallel.replicas.layouts import Layouts
 from devres.parallel.replicas.rebind import Copies, Rebinder
-from devres.parallel.replicas.search import Inventory, References, searched_attributes
+from devres.parallel.replicas.search import Inventory, References, keeps_plans, searched_attributes
 
 M = TypeVar("M", bound=nn.Module)
 Device = int | str | torch.device
@@ -74,8 +74,13 @@ class Replication(Generic[M]):
             else:
                 replicas = _torch.blank_replicas(module, len(devices))
             self._replicas[id(module)] = replicas
-            self._copy_slots(module, replicas)
-            roots += [(path, each, found) for each in sources if (found := self._attributes(each))]
+            layout = self._layouts.of_module(module)
+            for replica in replicas if layout.fields else ():
+                values = layout.read(module) | layout.read(replica)
+                layout.write(replica, [(s, values[s]) for s in layout.fields if s in values])
+            for source in sources:
+                if found := searched_attributes(layout.read(source)):
+                    roots.append((path, source, _torch.attributes_to_rebind(source, found)))
         self.references = References(roots, self._inventory.owned, self._layouts, self._custom)
 
     def broadcast(self, detach: bool, first_is_called: str) -> list[M]:
@@ -87,20 +92,16 @@ class Replication(Generic[M]):
 
     def private_copies(self) -> list[M]:
         """Replicas without gradients that share no tensor with the model, wherever that is."""
-        return self._complete(tensors.private_copies(self._inventory.tensors, self._devices))
-
-    def _copy_slots(self, module: nn.Module, replicas: list[nn.Module]) -> None:
-        layout = self._layouts.of_module(module)
-        for replica in replicas if layout.fields else ():
-            values = layout.read(module) | layout.read(replica)
-            layout.write(
-                replica, [(slot, values[slot]) for slot in layout.fields if slot in values]
-            )
-
-    def _attributes(self, module: nn.Module) -> Attributes:
-        layout = self._layouts.of_module(module)
-        found = searched_attributes(layout.read(module) if layout.fields else vars(module))
-        return _torch.attributes_to_rebind(module, found) if found else found
+        inventory = self._inventory
+        of_resources = {
+            id(tensor)
+            for _, module in inventory.modules
+            if keeps_plans(type(module))
+            for tensor in (*module.parameters(), *module.buffers())
+        }
+        return self._complete(
+            tensors.private_copies(inventory.tensors, self._devices, of_resources)
+        )
 
     def _complete(self, tensor_copies: list[list[Tensor]]) -> list[M]:
         inventory, references = self._inventory, self.references
@@ -152,8 +153,11 @@ class Replication(Generic[M]):
         edges = [edge for edge in self.references.reached if edge[1] in self._replicas]
         edges += [(holder, key) for key, node in rebinder.nodes.items() for holder in node.holders]
         edges += [(original, key) for key, (original, _) in self._custom.items()]
-        for _, module in self._inventory.modules:
-            edges += [(id(module), id(child)) for child in _torch.registered(module)[0].values()]
+        edges += [
+            (id(module), id(child))
+            for _, module in self._inventory.modules
+            for child in _torch.registered(module)[0].values()
+        ]
         return on_cycles(edges) - self._custom.keys()
 
 

@@ -30,6 +30,12 @@ def is_ours(cls: type) -> bool:
     return package_of(cls) == __name__.partition(".")[0]
 
 
+def keeps_plans(cls: type) -> bool:
+    """Whether it is a resource, or a layer of ours that is made of resources."""
+    is_layer = issubclass(cls, nn.Module) and not issubclass(cls, nn.DataParallel)
+    return is_layer and any(map(is_ours, cls.__mro__))
+
+
 class Inventory:
     """A model's modules and tensors. Each appears once, however often it is registered."""
 
@@ -100,6 +106,7 @@ class References:
         self.reached: list[tuple[int, int]] = []
         """Each reference to an owned object: the holder's id and that object's."""
         self._layouts = layouts
+        self._known_plain: set[int] = set()
         for path, module, attributes in roots:
             self.nodes[id(module)] = Node(module, layouts.of_module(module), (), attributes)
             self.root_paths[id(module)] = path
@@ -168,14 +175,18 @@ class References:
             count += len(values)
             searched = set(filter(self._layouts.__getitem__, set(map(type, values))))
             if not searched:
+                self._known_plain |= seen
                 return count
             if not all(issubclass(cls, _TRANSPARENT) for cls in searched):
                 return None
+            # Data may be shared or circular, so no container is opened twice.
             containers = list(compress(values, map(searched.__contains__, map(type, values))))
             by_id = dict(zip(map(id, containers), containers, strict=True))
-            unseen = by_id.keys() - seen if seen else by_id.keys()  # shared or circular data
-            values = gc.get_referents(*map(by_id.__getitem__, unseen))
-            seen.update(unseen)
+            if not self.nodes.keys().isdisjoint(by_id.keys()):
+                return None
+            unseen = set(by_id).difference(seen).difference(self._known_plain)
+            values = gc.get_referents(*compress(by_id.values(), map(unseen.__contains__, by_id)))
+            seen |= unseen
         return None
 
     def ancestry(self, key: int) -> list[Node]:

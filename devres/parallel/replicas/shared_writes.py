@@ -16,9 +16,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from devres.core.resource import DeviceResource
 from devres.parallel.replicas.layouts import Attributes, instance_dict
-from devres.parallel.replicas.search import Node, References, attribute_name, is_ours, item_name
+from devres.parallel.replicas.search import Node, References, attribute_name, item_name, keeps_plans
 
 # Anything longer is a table or a log, and comparing it after each batch would take too long.
 _LONGEST = 256
@@ -98,9 +97,7 @@ class SharedWrites:
         holders = [type(each.obj) for each in self._references.ancestry(id(node.obj))]
         path = self._references.path(id(node.obj))
         # What `build` memoises in its resource is meant for all replicas.
-        if path in self._warned or any(
-            issubclass(c, DeviceResource) or is_ours(c) for c in holders
-        ):
+        if path in self._warned or any(map(keeps_plans, holders)):
             return
         self._warned.add(path)
         warnings.warn(

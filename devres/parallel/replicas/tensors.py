@@ -1,6 +1,6 @@
 """Copies a model's tensors to the devices of its replicas, and adds up their gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import chain
 from typing import Any
 
@@ -8,50 +8,74 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import comm
 
+from devres.core.devices import HOST, has_float64
 from devres.parallel.replicas import _torch
 
 Devices = Sequence[torch.device]
 
+_DOUBLE = (torch.float64, torch.complex128)
 
-def private_copies(tensors: Sequence[Tensor], devices: Devices) -> list[list[Tensor]]:
-    """Each device's own, detached copies of tensors that may be anywhere."""
+
+def private_copies(
+    tensors: Sequence[Tensor], devices: Devices, of_resources: Container[int]
+) -> list[list[Tensor]]:
+    """Each device's own, detached copies of tensors that may be anywhere.
+
+    Those in `of_resources` stay on the host if they are too precise for the device, as the
+    points that NumPy makes are for Apple's MPS. Their resource converts them as it builds a plan.
+    """
+    rows = []
     with torch.inference_mode(False):
-        detached = [tensor.detach() for tensor in tensors]
-        return [[tensor.to(device, copy=True) for tensor in detached] for device in devices]
+        for device in devices:
+            staying = () if has_float64(device) else of_resources
+            places = [HOST if id(t) in staying and t.dtype in _DOUBLE else device for t in tensors]
+            rows.append(
+                [t.detach().to(at, copy=True) for t, at in zip(tensors, places, strict=True)]
+            )
+    return rows
 
 
 def broadcast(tensors: Sequence[Tensor], devices: Devices, detach: bool) -> list[list[Tensor]]:
     """Each device's copies of tensors that are on the first device, which shares their memory."""
-    fixed = [tensor for tensor in tensors if detach or not tensor.requires_grad]
-    trained = [tensor for tensor in tensors if not detach and tensor.requires_grad]
+    fixed: list[Tensor] = []
+    plain: list[Tensor] = []
+    hooked: list[Tensor] = []
+    # torch lays the tensors end to end. In this order each starts at a multiple of the largest
+    # power of two in its size, as `view_as_complex` and vectorised kernels need.
+    for tensor in sorted(tensors, key=_alignment, reverse=True):
+        if detach or not tensor.requires_grad:
+            fixed.append(tensor)
+        else:
+            (hooked if _torch.has_gradient_hooks(tensor) else plain).append(tensor)
     # The first replica keeps the buffers themselves, so that running statistics are updated.
     rows = _copy([t.detach() if t.requires_grad else t for t in fixed], devices)
-    copies = dict(zip(map(id, fixed), zip(*rows, strict=True), strict=True))
     # A shared autograd node would call the hooks of a parameter that got no gradient, with None.
-    groups = [[tensor] for tensor in trained if _torch.has_gradient_hooks(tensor)]
-    groups.append([tensor for tensor in trained if not _torch.has_gradient_hooks(tensor)])
-    for group in filter(None, groups):
+    for group in filter(None, [plain, *([tensor] for tensor in hooked)]):
         outputs = _Broadcast.apply(devices, *group)
-        copies.update((id(t), outputs[index :: len(group)]) for index, t in enumerate(group))
-    return [[copies[id(tensor)][index] for tensor in tensors] for index in range(len(devices))]
+        for index, row in enumerate(rows):
+            row += outputs[index * len(group) : (index + 1) * len(group)]
+    position = {id(tensor): index for index, tensor in enumerate(fixed + plain + hooked)}
+    order = [position[id(tensor)] for tensor in tensors]
+    return [list(map(row.__getitem__, order)) for row in rows]
+
+
+def _alignment(tensor: Tensor) -> int:
+    size = tensor.numel() * tensor.element_size()
+    return size & -size
 
 
 def _copy(tensors: Sequence[Tensor], devices: Devices) -> list[list[Tensor]]:
-    rows = [list(tensors) for _ in devices]
-    # torch lays the tensors end to end. In this order each starts at a multiple of the largest
-    # power of two in its size, as `view_as_complex` and vectorised kernels need.
-    sizes = [tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors]
-    order = sorted(range(len(tensors)), key=lambda index: -(sizes[index] & -sizes[index]))
-    order = [index for index in order if sizes[index]]  # torch would forget an empty one's shape
-    sent = [tensors[index].resolve_conj() for index in order]
-    arrived = comm.broadcast_coalesced(sent, devices) if sent else rows
-    for row, device, copies in zip(rows[1:], devices[1:], arrived[1:], strict=True):
-        row[:] = [t if size else t.to(device) for t, size in zip(row, sizes, strict=True)]
-        for index, copy in zip(order, copies, strict=False):
-            row[index] = (
-                copy if copy.dtype == row[index].dtype else torch.view_as_complex(copy).data
-            )
-    return rows
+    if not tensors:
+        return [[] for _ in devices]
+    _, *rows = comm.broadcast_coalesced(list(map(Tensor.resolve_conj, tensors)), devices)
+    for index, tensor in enumerate(tensors):
+        if not tensor.numel():  # torch forgets its shape
+            for row, device in zip(rows, devices[1:], strict=True):
+                row[index] = tensor.to(device)
+        elif tensor.is_complex():  # torch leaves it as pairs of reals
+            for row in rows:
+                row[index] = torch.view_as_complex(row[index]).data
+    return [list(tensors), *rows]
 
 
 class _Broadcast(torch.autograd.Function):
