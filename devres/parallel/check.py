@@ -15,15 +15,13 @@ from devres.parallel import distributed as ranks
 from devres.parallel.findings import Finding, Findings
 from devres.parallel.rank_differences import compare, describe_resources
 from devres.parallel.replicas import _torch
-from devres.parallel.replicas.layouts import BUILT_IN, Attributes, Layouts
+from devres.parallel.replicas.layouts import BUILT_IN, Attributes, Layouts, is_ours, package_of
 from devres.parallel.replicas.search import (
     Inventory,
     Node,
     References,
     attribute_name,
-    is_ours,
     join,
-    package_of,
     searched_attributes,
 )
 

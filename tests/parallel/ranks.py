@@ -7,12 +7,13 @@
     def test_something(rank): ...
 
 The function runs in every rank, with the environment that torchrun would set, on loopback.
+One launcher imports torch and forks the ranks, which then end as any script does.
 """
 
-import contextlib
 import importlib
 import multiprocessing.connection
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +22,7 @@ import time
 import traceback
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.support import ROOT
@@ -56,8 +58,8 @@ class Ranks:
         if not self._ranks:
             self._start()
         module = os.path.relpath(function.__code__.co_filename, ROOT)[:-3].replace(os.sep, ".")
-        waiting = {pipe: rank for rank, (_, pipe, _) in enumerate(self._ranks) if rank != dying}
-        for _, pipe, _ in self._ranks:
+        waiting = {pipe: rank for rank, (pipe, _) in enumerate(self._ranks) if rank != dying}
+        for pipe, _ in self._ranks:
             pipe.send((module, function.__name__, args))
         failures, deadline = [], time.monotonic() + TIMEOUT
         while waiting and (
@@ -90,40 +92,67 @@ class Ranks:
         self._store = dist.TCPStore(
             "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
         )
-        for rank in range(self._count):
-            variables = {
-                **dict.fromkeys(["RANK", "LOCAL_RANK"], rank),
-                **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], self._count),
-                **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GROUP_RANK": 0},
-                **{"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": "test"},
-                **{"TORCHELASTIC_RESTART_COUNT": 0, "OMP_NUM_THREADS": 1, **LOOPBACK},
-            }
-            ours, theirs = multiprocessing.Pipe()
-            stderr = tempfile.TemporaryFile("w+")  # noqa: SIM115
-            process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno()), str(self._simulated)],
-                env={**os.environ, **{name: str(value) for name, value in variables.items()}},
-                cwd=ROOT,
-                stderr=stderr,
-                pass_fds=[theirs.fileno()],
-            )
-            theirs.close()
-            self._ranks.append((process, ours, stderr))
+        variables = {
+            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], self._count),
+            **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GROUP_RANK": 0},
+            **{"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": "test"},
+            **{"TORCHELASTIC_RESTART_COUNT": 0, "OMP_NUM_THREADS": 1, **LOOPBACK},
+        }
+        ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(self._count)), strict=True)
+        logs = [tempfile.TemporaryFile("w+") for _ in ours]  # noqa: SIM115
+        descriptors = [each.fileno() for each in (*theirs, *logs)]
+        self._launcher = subprocess.Popen(
+            [sys.executable, "-m", __name__, *map(str, [self._simulated, *descriptors])],
+            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            pass_fds=descriptors,
+            process_group=0,
+        )
+        for pipe in theirs:
+            pipe.close()
+        self._ranks = list(zip(ours, logs, strict=True))
 
     def _stop(self, patience):
+        """Each rank's exit code, and what it wrote to stderr."""
         ranks, self._ranks = self._ranks, []
-        for _, pipe, _ in ranks:
+        if not ranks:
+            return []
+        for pipe, _ in ranks:
             pipe.close()
-        outcomes = []
-        for process, _, stderr in ranks:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(patience)
-            process.kill()
-            with stderr:
-                stderr.seek(0)
-                outcomes.append((process.wait(), stderr.read()))
+        try:
+            codes = list(map(int, self._launcher.communicate(timeout=patience)[0].split()))
+        except subprocess.TimeoutExpired:
+            os.killpg(self._launcher.pid, signal.SIGKILL)
+            self._launcher.communicate()
+            codes = [-signal.SIGKILL] * len(ranks)
         self._store = None
+        outcomes = []
+        for code, (_, log) in zip(
+            codes or [self._launcher.returncode] * len(ranks), ranks, strict=True
+        ):
+            with log:
+                log.seek(0)
+                outcomes.append((code, log.read()))
         return outcomes
+
+
+def launch(simulated, *descriptors):
+    pipes, logs = descriptors[: len(descriptors) // 2], descriptors[len(descriptors) // 2 :]
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))  # Its first call imports a lot.
+    children = []
+    for rank, (pipe, log) in enumerate(zip(pipes, logs, strict=True)):
+        if (child := os.fork()) == 0:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+            os.dup2(log, sys.stderr.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            for other in pipes[rank + 1 :]:
+                os.close(other)
+            return serve(pipe, simulated)
+        os.close(pipe)
+        children.append(child)
+    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children), flush=True)
+    os._exit(0)
 
 
 def serve(descriptor, simulated):
@@ -145,4 +174,4 @@ def serve(descriptor, simulated):
 
 
 if __name__ == "__main__":
-    serve(*map(int, sys.argv[1:]))
+    launch(*map(int, sys.argv[1:]))

@@ -89,6 +89,14 @@ def test_a_graph_a_hook_and_a_replaced_method():
     assert paths == ["forward", "layers.n1._forward_hooks", "nodes"]
 
 
+def test_the_advice_for_a_hook_admits_that_its_dict_stays_shared():
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.features = {}
+    model[0].register_forward_hook(lambda _, __, output: model.features.update(a=output))
+    (finding,) = devres.check(model)
+    assert "stays shared" in finding.fix
+
+
 def test_a_private_attribute_of_a_torch_layer_is_still_the_users():
     layer = nn.Linear(2, 2)
     layer._mask, layer._forward = torch.ones(2), layer.forward

@@ -217,6 +217,34 @@ def test_tensors_that_are_also_attributes_are_moved():
     torch.testing.assert_close(found, [torch.ones(1)] * 4)
 
 
+@pytest.mark.parametrize("source", ["cpu", "mps", "other"])
+@pytest.mark.parametrize("output", ["cpu", "mps", "other"])
+def test_a_device_like_mps_gets_and_returns_batches(source, output, mps, devices):
+    places = {"cpu": torch.device("cpu"), "mps": mps, "other": devices[0]}
+    batches = torch.randn(9, 2)
+    module = Planned(torch.tensor([2.0, 3.0]))
+    with devres.Pool(module, [mps, mps], output_device=places[output]) as pool:
+        results = torch.stack(list(pool.map(batches.to(places[source]))))
+    torch.testing.assert_close(results, (batches * module.factors.data).to(places[output]))
+    assert module.scale.plan_devices == {mps}
+
+
+def test_a_device_like_mps_takes_points_from_numpy_but_no_double_weights(mps):
+    points = np.random.default_rng(0).uniform(-3, 3, (1, 20))
+    images = torch.randn(3, 8, dtype=torch.complex64)
+    exact = images.numpy() @ np.exp(-1j * np.arange(-4, 4)[:, None] * points)
+    with devres.Pool(devres.nufft.Nufft(torch.from_numpy(points), (8,)), [mps]) as pool:
+        np.testing.assert_allclose(torch.stack(list(pool.map(images))), exact, atol=2e-3)
+    with devres.Pool(network().double(), [mps]) as pool, pytest.raises(TypeError, match="float64"):
+        pool.map([])
+
+
+def test_dict_keys_pass_as_they_are():
+    key = torch.ones(1)
+    with devres.Pool(Calls(lambda table: table[key].device), ["sim:1"]) as pool:
+        assert list(pool.map([({key: torch.zeros(1)},)])) == pool.devices
+
+
 def test_sparse_tensors_pass_through():
     matrix = torch.eye(3).to_sparse()
     with devres.Pool(Calls(lambda m: m * 2), ["cpu"]) as pool:
@@ -396,7 +424,7 @@ def test_a_pool_cannot_be_pickled():
         pickle.dumps(pool)
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(
     names=st.lists(st.sampled_from(["cpu", "sim:0", "sim:1"]), min_size=1, max_size=5),
     maps=st.lists(

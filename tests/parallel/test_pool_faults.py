@@ -23,7 +23,6 @@ def pool_threads():
 
 @pytest.fixture
 def no_collector():
-    gc.collect()
     gc.disable()
     yield
     gc.enable()
@@ -329,7 +328,7 @@ def test_what_cannot_be_mapped_is_named_at_the_call(module, batches, error, word
 
 
 PLAIN_PROCESS = """
-    import atexit, itertools, os, torch, devres
+    import atexit, copy, itertools, os, torch, devres
     from torch.utils.data import DataLoader
 
     @atexit.register
@@ -344,6 +343,10 @@ PLAIN_PROCESS = """
             for _ in range(200):
                 y = torch.ones(100, 100) @ torch.ones(100, 100)
             return x
+
+    model, x = torch.nn.Linear(3, 3), torch.randn(8, 3)
+    wrapper = copy.deepcopy(devres.DataParallel(model))  # It has no device, so calls the module.
+    assert torch.equal(wrapper(x), model(x)) and wrapper.in_features == 3
 
     pool = devres.Pool(Work())
     assert pool.devices == [torch.device("cpu")]
@@ -370,6 +373,7 @@ PLAIN_PROCESS = """
 
 
 def test_a_plain_process_forks_and_exits_cleanly_with_live_pools():
-    result = run_python(PLAIN_PROCESS, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
+    variables = {"PYTHONWARNINGS": "ignore::DeprecationWarning", "CUDA_VISIBLE_DEVICES": ""}
+    result = run_python(PLAIN_PROCESS, env=variables)
     assert result.stdout.splitlines() == ["True", "True", "[1, 2]", "True"]
     assert result.stderr == ""

@@ -1,9 +1,12 @@
 """`Pool(distributed=True)` and `check(distributed=True)`, on three ranks."""
 
+import atexit
+import contextlib
 import functools
 import itertools
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -279,6 +282,55 @@ def test_an_iterator_that_is_kept_open_does_not_hold_the_other_ranks(rank):
 
 
 @ranks.test
+def test_an_error_in_the_loop_of_rank_0_is_raised_on_every_rank(rank):
+    for failing in (0, 4, 8):  # After the last result, too.
+        with pytest.raises(OSError, match="disk full") as caught, pool_of(abs) as pool:
+            for index in pool.map(range(9)):
+                if index == failing:
+                    raise OSError("disk full")
+        assert rank == 0 or "Traceback on rank 0" in caught.value.__notes__[0]
+
+    pool = pool_of(abs)
+    with pytest.raises(OSError, match="disk full"):
+        try:
+            for _ in pool.map(range(9)):
+                raise OSError("disk full")
+        finally:
+            pool.close()
+
+    with pytest.raises(SystemExit), pool_of(abs) as pool:
+        for _ in pool.map(range(9)):
+            sys.exit(1)
+
+
+@ranks.test
+def test_leaving_the_loop_on_purpose_is_no_error(rank):
+    with pool_of(abs) as pool:
+        for _ in pool.map(range(99)):
+            break
+        dist.barrier()  # The others' loops have ended, though rank 0 could still fail.
+    with contextlib.suppress(SystemExit), pool_of(abs) as pool:
+        for _ in pool.map(range(99)):
+            sys.exit()
+        assert rank != 0
+    with pytest.raises(KeyError) if rank == 0 else contextlib.nullcontext(), pool_of(abs) as pool:
+        assert list(pool.map([-1])) == on_rank_0(rank, [1])
+        if rank == 0:
+            raise KeyError("after the job has finished")
+
+
+@ranks.test
+def test_a_rank_0_that_never_closes_after_an_unfinished_loop_fails_the_others(rank):
+    pool = pool_of(abs)
+    next(pool.map(range(99)), None)
+    if rank == 0:
+        del pool  # As when an exception unwinds a function that has no `with`.
+    else:
+        with pytest.raises(RuntimeError, match="rank 0 closed its pool or ended"):
+            pool.close()
+
+
+@ranks.test
 def test_ctrl_c_on_one_rank_stops_all(rank):
     def interrupt(index):
         if index == 4:
@@ -294,11 +346,12 @@ def test_ctrl_c_on_one_rank_stops_all(rank):
 
 @ranks.test
 def test_a_rank_that_closes_early_fails_the_others(rank):
+    before = set(threading.enumerate())
     with pool_of(abs) as pool:
         if rank != 2:
             with pytest.raises(RuntimeError, match="rank 2 closed its pool"):
                 list(pool.map(range(9)))
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("devres")]
+    assert set(threading.enumerate()) <= before
 
 
 @ranks.test
@@ -357,7 +410,8 @@ def test_check_names_resources_whose_plain_attributes_differ(rank):
     assert "eps differs (0.0001 on ranks 0, 2, 1e-06 on rank 1)" in findings["deep.number"].problem
     assert "inner.dim differs" in findings["deep.child"].problem
     assert "register_buffer" in findings["deep.tensor"].fix
-    assert from_all_ranks(findings) == [findings] * 3
+    with pool_of(abs):  # It starts the default group, if no other test has.
+        assert from_all_ranks(findings) == [findings] * 3
 
 
 @ranks.test
@@ -375,7 +429,7 @@ def test_a_pool_warns_of_resources_that_differ(rank):
 
 @ranks.test
 def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(rank):
-    limit = 3
+    limit = 2
 
     def work(what):
         if what == "slow":
@@ -387,7 +441,7 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(rank):
     with silence_limit(limit), pool_of(work) as pool:
         pids = list(pool.map(["", "slow", ""]))
         try:
-            with pytest.raises(RuntimeError, match=r"lost contact.* silent for 3 s"):
+            with pytest.raises(RuntimeError, match=r"lost contact.* silent for 2 s"):
                 list(pool.map(["", "freeze", ""]))
         finally:
             if rank == 0:
@@ -400,6 +454,26 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(rank):
 LEFT_OPEN = []
 
 
+def leave_a_pool_open(rank):
+    LEFT_OPEN.append(pool_of(abs))
+    LEFT_OPEN.append(LEFT_OPEN[0].map(itertools.count()))
+
+
+def test_ranks_exit_cleanly_with_live_pools():
+    ranks.run(leave_a_pool_open)
+    ranks.end()
+
+
+def check_then_start_the_group(rank):
+    for _ in range(2):
+        (finding,) = devres.check(Filter(eps=rank), distributed=True)
+        assert "eps differs" in finding.problem
+    dist.init_process_group("gloo")
+    atexit.register(dist.destroy_process_group)
+    assert from_all_ranks(rank) == [0, 1, 2]
+    assert devres.check(Filter(eps=rank), distributed=True) == [finding]
+
+
 def lose_a_rank_then_exit_with_live_pools(rank, dying):
     def die(index):
         if index > 20 and rank == dying:
@@ -410,15 +484,7 @@ def lose_a_rank_then_exit_with_live_pools(rank, dying):
         list(LEFT_OPEN[1].map(itertools.count()))
 
 
-def test_a_rank_that_dies_fails_the_others():
+def test_check_may_precede_the_scripts_own_group_and_a_rank_that_dies_fails_the_others():
+    ranks.end()  # Both need ranks of their own, which take seconds to start.
+    ranks.run(check_then_start_the_group)
     ranks.run(lose_a_rank_then_exit_with_live_pools, 1, dying=1)
-
-
-def leave_a_pool_open(rank):
-    LEFT_OPEN.append(pool_of(abs))
-    LEFT_OPEN.append(LEFT_OPEN[0].map(itertools.count()))
-
-
-def test_ranks_exit_cleanly_with_live_pools():
-    ranks.run(leave_a_pool_open)
-    ranks.end()

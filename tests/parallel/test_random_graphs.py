@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 import types
 import weakref
 
@@ -16,6 +17,7 @@ import devres.testing
 from tests.parallel.replica_support import assert_matches_model_alone, batch, without_collector
 
 LAYERS = 3
+SOAK = bool(os.environ.get("DEVRES_SOAK"))
 
 
 class Box:
@@ -125,7 +127,7 @@ class Model(nn.Module):
         return x
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=1000 if SOAK else 30, deadline=None, derandomize=not SOAK, database=None)
 @given(vertices, pairs, st.lists(index, min_size=LAYERS, max_size=LAYERS))
 def test_a_replicas_graph_mirrors_the_originals(vertices, back_edges, anchors):
     devices = devres.testing.simulate(4)

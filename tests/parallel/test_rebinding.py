@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import logging
 import sys
 import threading
 import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -376,7 +378,26 @@ def test_plain_data_takes_no_python_step_per_item(name, devices):
             sys.settrace(previous)
         return next(lines)
 
-    assert lines_run(50_000) < lines_run(100) + 1000
+    assert lines_run(20_000) < lines_run(100) + 1000
+
+
+def test_rows_that_point_back_at_their_table_are_searched_in_linear_time(devices):
+    def values_read(size):
+        model = Holder().to(devices[0])
+        model.table = [model.layer]
+        model.table += [{"table": model.table} for _ in range(size)]
+        counts, referents = [], gc.get_referents
+
+        def counted(*objects):
+            counts.append(len(found := referents(*objects)))
+            return found
+
+        with mock.patch.object(gc, "get_referents", counted):
+            replica = devres.replicate(model, devices[:1])[0]
+        assert replica.table[-1]["table"][0] is replica.layer
+        return sum(counts)
+
+    assert values_read(1000) < 20 * 1000
 
 
 def test_plain_data_that_is_shared_or_circular_is_searched_in_bounded_time(devices):

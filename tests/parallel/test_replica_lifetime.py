@@ -1,6 +1,7 @@
 """Plans are shared with replicas, and replicas go when nothing needs them, but no sooner."""
 
 import functools
+import gc
 import itertools
 import sys
 import weakref
@@ -205,6 +206,19 @@ def test_a_running_replica_is_never_taken_for_garbage(devices):
     assert len(replica.held) > 20
     replica = None
     assert cycles.is_unreachable(members)
+
+
+def test_on_an_untested_python_the_collector_frees_the_replicas(devices, monkeypatch):
+    monkeypatch.setattr(cycles, "COUNTS_REFERENCES", False)
+    model = with_replaced_forward(lambda self, x: self.layer(x)).to(devices[0])
+    wrapper, weights = devres.DataParallel(model), watch(model)
+    with without_collector():
+        monkeypatch.delattr(sys, "getrefcount")
+        wrapper(batch(devices[0]))
+        monkeypatch.undo()
+        assert alive(weights) == len(devices)
+    gc.collect()
+    assert alive(weights) == 0
 
 
 def test_a_replica_that_has_no_cycle_is_freed_when_dropped(devices):

@@ -1,6 +1,7 @@
 """torch's own kinds of module, and the tensors of a replica."""
 
 import copy
+import runpy
 import threading
 import warnings
 
@@ -14,6 +15,7 @@ from torch.jit._trace import trace
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import devres
+from devres.parallel.replicas import _torch
 from tests.parallel.replica_support import (
     Calls,
     Graph,
@@ -332,3 +334,11 @@ def test_bad_arguments_are_named(devices):
         devres.replicate(model, ["cpu"])
     with pytest.raises(TypeError, match="not list"):
         devres.replicate([model], devices)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(torch._C, "ScriptMethod"), (nn.Module, "_replicate_for_data_parallel")]
+)
+def test_importing_needs_none_of_torchs_private_names(owner, name, monkeypatch):
+    monkeypatch.delattr(owner, name)
+    assert not runpy.run_path(_torch.__file__)["replicates_itself"](nn.Tanh())

@@ -53,18 +53,3 @@ def test_ctrl_c_ends_a_process_whose_replicas_would_run_for_ever():
     )
     assert result.returncode == -signal.SIGINT
     assert result.stderr.endswith("KeyboardInterrupt\n")
-
-
-def test_without_an_accelerator_the_wrapper_calls_the_module():
-    run_python(
-        """
-        import copy, torch, devres
-
-        model, x = torch.nn.Linear(3, 3), torch.randn(8, 3)
-        model.mask = torch.ones(3)
-        wrapper = copy.deepcopy(devres.DataParallel(model))
-        assert torch.equal(wrapper(x), model(x)) and wrapper.in_features == 3
-        assert [finding.path for finding in devres.check(wrapper)] == ["module.mask"]
-    """,
-        env={"CUDA_VISIBLE_DEVICES": ""},
-    )

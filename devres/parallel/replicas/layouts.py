@@ -23,7 +23,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from devres import _native, core
 from devres.parallel.replicas import _torch
 
 Parts = Sequence[Any]
@@ -42,8 +41,6 @@ _NEVER_SEARCHED = (
     *(type, types.ModuleType, enum.Enum, logging.Logger, logging.Handler),
     *(types.FrameType, types.TracebackType, np.number, np.bool_, np.character, np.dtype),
 )
-# Caches, leases and pools serve all replicas at once, and so do the compiler's objects.
-_SHARED_PACKAGES = (core.__name__, _native.__name__, __name__.rsplit(".", 2)[0], *_torch.COMPILER)
 # A trainer attaches itself to the model, and owns files and processes that no replica should copy.
 _TRAINERS = (
     *("lightning.pytorch.trainer.", "pytorch_lightning.trainer."),
@@ -108,7 +105,8 @@ class Layouts(dict[type, Layout | None]):
         is_skipped = not issubclass(cls, nn.Module) and (
             cls in ATOMS
             or issubclass(cls, _NEVER_SEARCHED)
-            or str(cls.__module__).startswith(_SHARED_PACKAGES)
+            or is_ours(cls)  # caches, leases and pools serve all replicas at once
+            or str(cls.__module__).startswith(_torch.COMPILER)
             or any(str(base.__module__).startswith(_TRAINERS) for base in cls.__mro__)
         )
         layout = self[cls] = None if is_skipped else layout_of(cls)
@@ -118,6 +116,14 @@ class Layouts(dict[type, Layout | None]):
         layout = self[type(module)]
         assert layout is not None
         return layout
+
+
+def package_of(obj: object) -> str:
+    return str(getattr(obj, "__module__", "")).partition(".")[0]
+
+
+def is_ours(cls: type) -> bool:
+    return package_of(cls) == package_of(Layout)
 
 
 def instance_dict(obj: object) -> dict[str, Any]:

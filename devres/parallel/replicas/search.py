@@ -10,7 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from devres.parallel.replicas import _torch
-from devres.parallel.replicas.layouts import ATOMS, Attributes, Layout, Layouts, Owned, Parts
+from devres.parallel.replicas.layouts import (
+    ATOMS,
+    Attributes,
+    Layout,
+    Layouts,
+    Owned,
+    Parts,
+    is_ours,
+)
 
 # Containers that show all they hold to `gc.get_referents`, but for keys that are strings.
 _TRANSPARENT = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
@@ -20,14 +28,6 @@ _DEEPEST_PLAIN_DATA = 8
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
-
-
-def package_of(obj: object) -> str:
-    return str(getattr(obj, "__module__", "")).partition(".")[0]
-
-
-def is_ours(cls: type) -> bool:
-    return package_of(cls) == __name__.partition(".")[0]
 
 
 def keeps_plans(cls: type) -> bool:
