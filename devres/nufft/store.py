@@ -21,7 +21,8 @@ class Store(PlanOwner):
     def __init__(self, source_check: str = "content") -> None:
         super().__init__()
         self.transforms = NufftPlans()
-        self.tallies = DeviceResource()  # holds nothing, but programs and saved models name it
+        # It holds nothing, but programs and saved models name it.
+        self.tallies: DeviceResource[None] = DeviceResource()
         self.kernels = ToeplitzKernels()
         self.workspaces = ToeplitzWorkspaces()
         self.source_check = source_check
@@ -34,7 +35,7 @@ class Store(PlanOwner):
     @source_check.setter
     def source_check(self, value: str) -> None:
         for resource in self.transforms, self.kernels:
-            resource.source_check = value
+            resource.source_check = value  # type: ignore[assignment]  # which checks it
 
     def doubt_unit(self, settings: Settings, reach: float, count: int) -> None:
         """Warn, once for each grid, if points that reach this far are unlikely to be radians."""

@@ -271,14 +271,16 @@ class _Leases(Frozen):
         self._live: Tensors | None = tensors  # until leases hold snapshots of them
 
     def take_both_ways(self, x: Tensor, adjoint: bool) -> None:
-        """A library may need another plan for the way back, which is built only if it is used.
+        """A library may need another plan for the way back. Any later lease is on the snapshots.
 
-        It is leased now because the cache recognises the user's own tensor without comparing it,
-        and updates the plan once that tensor is edited. Any later lease is taken on the snapshots.
+        This one is taken now because the cache recognises the user's own tensor without comparing
+        it, and updates the plan once that tensor is edited. It is built now because a lease without
+        a plan is a miss on every call, which waits for the device and cannot be captured.
         """
         if batch := self._batch(x, adjoint):
             self._lease(x, adjoint, batch)
-            self._lease(x, not adjoint, batch)
+            with self._lease(x, not adjoint, batch):
+                pass
             self._live = None
 
     def tensors(self) -> Tensors:
@@ -287,7 +289,7 @@ class _Leases(Frozen):
         _, (_, *snapshots), _ = frozen_inputs(next(iter(self._leases.values())))
         return dict(zip(self._names, snapshots, strict=True))
 
-    def compute(self, x: Tensor, adjoint: bool) -> Tensor:
+    def compute(self, x: Tensor, adjoint: bool, /, **unfrozen: Tensor) -> Tensor:
         before, after = self._item_shapes[:: -1 if adjoint else 1]
         shape, batch = (*x.shape[: -len(before)], *after), self._batch(x, adjoint)
         if not batch:
