@@ -1,5 +1,6 @@
 // Where plans are kept: a resource's cache has one shelf per device, and a shelf one entry per
-// plan. These are the fields that a hit needs; devres/core/cache.py subclasses all three.
+// plan. These are the fields that a hit needs, and the steps that must not be interrupted.
+// devres/core/cache.py subclasses the types, and argues why they need no lock.
 #pragma once
 
 #include <cstdint>
@@ -17,43 +18,81 @@ enum class Stage : int {
   Inherited,  // belongs to the parent process
 };
 
-struct Entry {
-  PyObject_HEAD
-  PyObject* key;
-  PyObject* plan;
-  PyObject* streams;  // dict: the streams on which it may be lent, by handle
-  Stage stage;
-  int leases;
-  bool shareable;
-  bool watched;  // its next return may let Python meet a limit
-  unsigned long long last_used;
+struct Entry;
 
-  bool is_free() const { return stage == Stage::Ready && (shareable || leases == 0); }
+// A place in a circular list. An entry unlinks itself before it dies, so nothing here is owned.
+struct Link {
+  Link *previous, *next;  // null while in no list
+  Entry* entry;
+};
+
+// `max_plans` or a budget, with the entries that it may evict, least recently used first. Keeping
+// both current at each step is what makes a miss cost the same however much is cached.
+struct Limit {
+  PyObject_HEAD
+  Link evictable;
+  long long load, allowed;
+
+  bool is_exceeded() const { return load > allowed; }
   template <class F>
-  void each_reference(F visit) {
-    visit(key);
-    visit(streams);
-  }
-  // Hidden from the collector, which would otherwise run the plan's finaliser at a time of its own
-  // choosing: before `destroy`, on any device, with work still queued.
-  void release_hidden() { Py_XDECREF(plan); }
+  void each_reference(F) {}
 };
 
 struct Shelf {
   PyObject_HEAD
   PyObject* entries;        // list; it may change during a scan, which at worst costs a miss
+  PyObject* by_digest;      // dict: a key's digest -> the list of entries with that digest
+  PyObject* retired;        // list: the entries that wait to be claimed
+  Limit* max_plans;         // its load counts the entries that it may evict
+  Limit* budget;            // the device's; its load is the bytes of every plan there
   PyObject* index;          // of the device
   PyObject* stream_getter;  // index -> a handle or a torch.Stream; None on the host
   bool is_cuda;
   Py_ssize_t recent;  // where a scan starts
+  Py_ssize_t reach;   // how many keys a scan compares before it leaves the search to Python
   unsigned long long hits;
 
   template <class F>
   void each_reference(F visit) {
-    visit(entries);
-    visit(index);
-    visit(stream_getter);
+    for (PyObject* field :
+         {entries, by_digest, retired, object(max_plans), object(budget), index, stream_getter})
+      visit(field);
   }
+};
+
+struct Entry {
+  PyObject_HEAD
+  Shelf* shelf;
+  PyObject* key;
+  PyObject* digest;
+  PyObject* plan;
+  PyObject* streams;  // dict: the streams on which it may be lent, by handle
+  PyObject* copies;   // list: the containers of its frozen view, which the plan may write to
+  Link for_max_plans, for_budget;
+  Stage stage;
+  int leases;   // `with` blocks that hold it
+  int keepers;  // leases that held it last, and are still alive
+  long long nbytes;
+  bool shareable;
+  bool captured;   // a CUDA graph may replay it at any time
+  bool recurring;  // exempt from `max_plans`
+  bool outdated;   // to be released when its last keeper dies
+  unsigned long long last_used;
+
+  bool is_free() const { return stage == Stage::Ready && (shareable || leases == 0); }
+  // Puts it among the entries that each limit may evict, or takes it out. Follows every change.
+  void requeue();
+  void retire();
+  // Whether Python has to release this entry, or others, now that it is idle.
+  bool needs_settling() const;
+
+  template <class F>
+  void each_reference(F visit) {
+    for (PyObject* field : {object(shelf), key, digest, streams, copies}) visit(field);
+  }
+  // Hidden from the collector, which would otherwise run the plan's finaliser at a time of its own
+  // choosing: before `destroy`, on any device, with work still queued.
+  void release_hidden() { Py_XDECREF(plan); }
 };
 
 // A device as DLPack numbers it, which is twice as quick to read as `tensor.device`.
@@ -83,25 +122,9 @@ bool add_cache_types(PyObject* module);
 struct CurrentStream {
   Ref handle;
   void* cuda_stream = nullptr;
-  bool may_be_capturing = false;
+  bool is_capturing = false;
 
   bool read(Shelf* shelf);  // false on error
 };
-
-// Visits each entry once, starting at the last one lent, until `visit` answers other than No.
-template <class F>
-Verdict scan(Shelf* shelf, F visit) {
-  const Py_ssize_t count = Py_SIZE(shelf->entries);
-  Py_ssize_t position = shelf->recent < count ? shelf->recent : 0;
-  for (Py_ssize_t step = 0; step < count;
-       ++step, position = position + 1 < count ? position + 1 : 0) {
-    if (position >= Py_SIZE(shelf->entries)) continue;
-    Ref entry = Ref::borrow(PyList_GetItem(shelf->entries, position));
-    const Verdict found = visit(as<Entry>(entry));
-    if (found == Verdict::Yes) shelf->recent = position;
-    if (found != Verdict::No) return found;
-  }
-  return Verdict::No;
-}
 
 }  // namespace devres

@@ -16,6 +16,7 @@
 #include <cstddef>
 #include <cstdlib>
 #include <cstring>
+#include <initializer_list>
 #include <type_traits>
 #include <utility>
 
@@ -64,8 +65,9 @@ class Ref {
   PyObject* pointer_;
 };
 
-inline Ref call(PyObject* function, PyObject* a, PyObject* b = nullptr, PyObject* c = nullptr) {
-  return Ref(PyObject_CallFunctionObjArgs(function, a, b, c, nullptr));
+inline Ref call(PyObject* function, PyObject* a, PyObject* b = nullptr, PyObject* c = nullptr,
+                PyObject* d = nullptr) {
+  return Ref(PyObject_CallFunctionObjArgs(function, a, b, c, d, nullptr));
 }
 
 inline Verdict truth(PyObject* result) {

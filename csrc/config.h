@@ -1,5 +1,5 @@
 // What the extension knows of torch, NumPy and devres's Python half. It is all handed over once,
-// by devres/core/lookup.py, so that no header or private name of torch's is compiled in.
+// by devres/core/miss.py, so that no header or private name of torch's is compiled in.
 #pragma once
 
 #include "capi.h"
@@ -8,16 +8,18 @@
 #define DEVRES_CONFIG(X)                                                                      \
   /* Types. */                                                                                \
   X(tensor_type) X(parameter_type) X(device_type) X(array_type) X(cache_class)                \
-  /* Descriptors of torch.Tensor, and its DLPack exchange capsule or None. */                 \
+  /* Descriptors of torch.Tensor, and its DLPack capsule. That and the version may be None. */\
   X(tensor_device) X(tensor_version) X(is_conj) X(is_neg) X(is_inference) X(storage_offset)   \
   X(dlpack_api)                                                                               \
   /* Names in a module's __dict__. */                                                         \
   X(cache_name) X(parameters_name) X(buffers_name) X(modules_name)                            \
-  /* The nodes of a key: devres/core/keys.py. */                                              \
-  X(value_node) X(items_node) X(parts_node) X(ancestor_node)                                  \
+  /* The nodes of a key: devres/core/key.py. */                                               \
+  X(value_node) X(snapshot_node) X(parts_node) X(ancestor_node)                               \
+  /* Questions that a hit may have to ask. */                                                 \
+  X(is_tracing) X(is_capturing) X(same_contents)                                              \
   /* Everything but a hit. */                                                                 \
-  X(find_shelf) X(make_key) X(lend) X(settle) X(check_get) X(same_contents)                  \
-  X(warn_of_dropped_lease)
+  X(find_shelf) X(find_key) X(lend) X(settle) X(check_get)                                    \
+  X(note_comparison) X(warn_of_tracing) X(warn_of_dropped_lease)
 // clang-format on
 
 namespace devres {

@@ -1,6 +1,7 @@
 #include "lease.h"
 
 #include "config.h"
+#include "match.h"
 
 namespace devres {
 namespace {
@@ -21,25 +22,24 @@ struct Lease {
   PyObject* key;
   SmallList<Hold, 1> holds;
   size_t unmatched_exits;
+  Entry* kept;  // owned, or null: what its last `with` held, and it now keeps for the next
 
   // While entered, the shelf and the entries are hidden from the collector, so that they are still
   // whole when a dying generator ends its `with`.
   template <class F>
   void each_reference(F visit) {
-    if (holds.size == 0) visit(object(shelf));
+    if (holds.size == 0) visit(object(shelf)), visit(object(kept));
     visit(key);
     for (Hold& hold : holds) visit(hold.frame);
   }
   void release_hidden() { holds.free(); }
 };
 
-// Most leases die before the next is made, so one is kept back from the allocator.
-Lease* spare = nullptr;
-
 bool hold(Lease* lease, Entry* entry) {
   if (!lease->holds.push({entry, PyThread_get_thread_ident(), nullptr})) return false;
   Py_INCREF(object(entry));
   ++entry->leases;
+  entry->requeue();
   return true;
 }
 
@@ -57,16 +57,51 @@ size_t count_holds_of_this_thread(Lease* lease) {
   return count;
 }
 
+// Whether the plan has written to a container of its frozen view: devres/core/containers.py.
+bool has_written(Entry* entry) {
+  static PyObject* const baseline_name = PyUnicode_InternFromString("baseline");
+  static PyObject* const container_name = PyUnicode_InternFromString("container");
+  for (Py_ssize_t i = 0; i < Py_SIZE(entry->copies); ++i) {
+    Ref copy = Ref::borrow(PyList_GetItem(entry->copies, i));
+    Ref baseline(PyObject_GetAttr(copy, baseline_name));
+    Ref container(baseline ? PyObject_GetAttr(copy, container_name) : nullptr);
+    if (!container || Match().node(baseline, container, nullptr) != Verdict::Yes)
+      return PyErr_Clear(), true;
+  }
+  return false;
+}
+
 bool give_back(Lease* lease, Hold* hold) {
   Entry* entry = hold->entry;
   Ref owned(object(entry)), frame(hold->frame);
   lease->holds.erase(hold);
   entry->last_used = ++clock;
-  if (--entry->leases > 0) return true;
-  if (entry->stage == Stage::Building) entry->stage = Stage::Retired;
-  if (entry->stage != Stage::Retired && !entry->watched) return true;
-  entry->watched = false;
-  return call(config.settle, object(lease->shelf), owned) != nullptr;
+  if (--entry->leases == 0 && entry->stage == Stage::Building) entry->retire();
+  entry->requeue();
+  if (!has_written(entry) && !entry->needs_settling()) return true;
+  return call(config.settle, owned) != nullptr;
+}
+
+// Takes over the caller's reference to an entry that a lease kept.
+bool stop_keeping(Entry* entry) {
+  Ref owned(object(entry));
+  if (!entry) return true;
+  --entry->keepers;
+  entry->requeue();
+  return entry->stage != Stage::Ready || !entry->needs_settling() || call(config.settle, owned);
+}
+
+// Ends a `with`. A lease that something else refers to may be entered again, as by a backward pass,
+// so it keeps the plan from `max_plans` until it dies. Misreading the count of references would
+// cost a build, or keep a plan until the lease dies a moment later.
+bool end_hold(Lease* lease, Hold* hold) {
+  if (Py_REFCNT(object(lease)) == 1) return give_back(lease, hold);
+  ++hold->entry->keepers;
+  Entry* previous = std::exchange(lease->kept, as<Entry>(Py_NewRef(object(hold->entry))));
+  if (give_back(lease, hold)) return stop_keeping(previous);
+  SavedError saved;
+  if (!stop_keeping(previous)) PyErr_WriteUnraisable(lease_type);
+  return false;
 }
 
 // For when no exception can be raised, or another already is.
@@ -88,18 +123,30 @@ PyObject* lend(Lease* lease) {
   Shelf* shelf = lease->shelf;
   CurrentStream stream;
   if (shelf->stream_getter != Py_None && !stream.read(shelf)) return nullptr;
-  if (stream.may_be_capturing) return enter_through_python(lease);
+  if (stream.is_capturing) return enter_through_python(lease);
 
-  PyObject* plan = nullptr;
-  const Verdict lent = scan(shelf, [&](Entry* entry) {
-    if (entry->key != lease->key || !entry->is_free()) return Verdict::No;
-    if (stream.handle && !PyDict_GetItem(entry->streams, stream.handle)) return Verdict::No;
-    if (!hold(lease, entry)) return Verdict::Error;
-    ++shelf->hits;
-    plan = Py_NewRef(entry->plan);
-    return Verdict::Yes;
-  });
-  return lent == Verdict::No ? enter_through_python(lease) : plan;
+  // No Python runs from here on, so the lists stay as they are.
+  auto at_if_usable = [&](PyObject* entries, Py_ssize_t position) {
+    Entry* entry = as<Entry>(PyList_GetItem(entries, position));
+    const bool is_usable = entry->key == lease->key && entry->is_free() &&
+                           (!stream.handle || PyDict_GetItem(entry->streams, stream.handle));
+    return is_usable ? entry : nullptr;
+  };
+  Entry* entry = nullptr;
+  if (shelf->recent < Py_SIZE(shelf->entries)) entry = at_if_usable(shelf->entries, shelf->recent);
+  if (!entry) {
+    PyObject* alike = PyDict_GetItem(shelf->by_digest, field(lease->key, kKeyDigest));
+    for (Py_ssize_t i = 0; alike && !entry && i < Py_SIZE(alike); ++i)
+      entry = at_if_usable(alike, i);
+    // The next scan should reach it, though Python had to find it this time.
+    if (entry && Py_SIZE(shelf->entries) > shelf->reach)
+      for (Py_ssize_t i = 0; i < Py_SIZE(shelf->entries); ++i)
+        if (PyList_GetItem(shelf->entries, i) == object(entry)) shelf->recent = i;
+  }
+  if (!entry) return enter_through_python(lease);
+  if (!hold(lease, entry)) return nullptr;
+  ++shelf->hits;
+  return Py_NewRef(entry->plan);
 }
 
 // `__exit__` is not told which `with` is ending, and threads, generators and tasks may end theirs
@@ -133,10 +180,10 @@ PyObject* leave(PyObject* self, PyObject* const*, Py_ssize_t) {
   // An ExitStack leaves from another frame. Then no doubtful plan goes back until all have ended.
   Hold* own = ending_hold(lease);
   if (!own) ++lease->unmatched_exits;
-  if (own && !give_back(lease, own)) return nullptr;
+  if (own && !end_hold(lease, own)) return nullptr;
   while (lease->unmatched_exits != 0 && lease->unmatched_exits == lease->holds.size) {
     --lease->unmatched_exits;
-    if (!give_back(lease, lease->holds.begin())) return nullptr;
+    if (!end_hold(lease, lease->holds.begin())) return nullptr;
   }
   Py_RETURN_NONE;
 }
@@ -171,38 +218,23 @@ void destroy(PyObject* self) {
   PyObject_GC_UnTrack(self);
   Lease* lease = as<Lease>(self);
   if (lease->holds.size != 0) abandon(lease);
-  if (spare || lease->holds.heap) return dealloc<Lease>(self);
-  Ref shelf(object(lease->shelf)), key(lease->key), type(object(Py_TYPE(self)));
-  spare = lease;
+  if (lease->kept) {
+    SavedError saved;
+    if (!stop_keeping(std::exchange(lease->kept, nullptr))) PyErr_WriteUnraisable(lease_type);
+  }
+  dealloc<Lease>(self);
+}
+
+PyObject* refuse_call(PyObject*, PyObject*, PyObject*) {
+  PyErr_SetString(PyExc_TypeError,
+                  "A lease is not the plan. Write `with resource.use(x) as plan:`.");
+  return nullptr;
 }
 
 PyObject* refuse_copy(PyObject*, PyObject*) {
   PyErr_SetString(PyExc_TypeError,
                   "A lease cannot be copied or pickled. Keep the resource, and call its use().");
   return nullptr;
-}
-
-// Binding a method allocates, which is a tenth of a hit. So `lease.__enter__` is the lease itself,
-// and calling a lease enters it. On the class, `__enter__` stays an ordinary method.
-PyObject* unbound_enter;
-
-PyObject* bind_enter(PyObject*, PyObject* lease, PyObject*) {
-  return Py_NewRef(lease ? lease : unbound_enter);
-}
-
-PyObject* call_to_enter(PyObject* self, PyObject* args, PyObject* keywords) {
-  if (Py_SIZE(args) == 0 && !keywords) return enter(self, nullptr);
-  PyErr_SetString(PyExc_TypeError,
-                  "A lease is not the plan. Write `with resource.use(x) as plan:`.");
-  return nullptr;
-}
-
-bool shorten_enter(PyObject* module) {
-  PyType_Slot slots[] = {slot(Py_tp_descr_get, bind_enter), {}};
-  PyObject* binder_type = add_type(module, "devres._native.EnterBinder", 0, 0, slots);
-  Ref binder(binder_type ? PyObject_CallNoArgs(binder_type) : nullptr);
-  return binder && (unbound_enter = PyObject_GetAttrString(lease_type, "__enter__")) &&
-         PyObject_SetAttrString(lease_type, "__enter__", binder) == 0;
 }
 
 // The entry that this thread's innermost `with` holds.
@@ -233,14 +265,13 @@ PyMemberDef members[] = {
 }  // namespace
 
 PyObject* make_lease(Shelf* shelf, PyObject* key) {
-  PyTypeObject* type = as<PyTypeObject>(lease_type);
-  Lease* lease = spare ? as<Lease>(PyObject_Init(object(std::exchange(spare, nullptr)), type))
-                       : PyObject_GC_New(Lease, type);
+  Lease* lease = PyObject_GC_New(Lease, as<PyTypeObject>(lease_type));
   if (!lease) return nullptr;
   lease->shelf = as<Shelf>(Py_NewRef(object(shelf)));
   lease->key = Py_NewRef(key);
   lease->holds = {};
   lease->unmatched_exits = 0;
+  lease->kept = nullptr;
   PyObject_GC_Track(lease);
   return object(lease);
 }
@@ -248,16 +279,16 @@ PyObject* make_lease(Shelf* shelf, PyObject* key) {
 bool add_lease_type(PyObject* module) {
   PyType_Slot slots[] = {
       slot(Py_tp_doc, "Lends a plan for the length of each `with`. Made by `resource.use`."),
-      slot(Py_tp_call, call_to_enter),
+      slot(Py_tp_call, refuse_call),
       slot(Py_tp_methods, methods),
       slot(Py_tp_members, members),
       slot(Py_tp_getset, properties),
       slot(Py_tp_traverse, traverse<Lease>),
       slot(Py_tp_dealloc, destroy),
       {}};
-  lease_type = add_type(module, "devres._native.Lease", sizeof(Lease),
+  lease_type = add_type(module, "devres.Lease", sizeof(Lease),
                         Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots);
-  return lease_type && shorten_enter(module);
+  return lease_type;
 }
 
 }  // namespace devres

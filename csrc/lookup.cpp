@@ -1,5 +1,8 @@
 #include "lookup.h"
 
+#include <algorithm>
+#include <chrono>
+
 #include "bytes.h"
 #include "config.h"
 #include "lease.h"
@@ -50,12 +53,31 @@ Ref shelf_of(PyObject* resource, Cache* cache, PyObject* where) {
   return shelf;
 }
 
-// Sets `found` to the key of a cached plan. During a graph capture that is left to Python.
-Verdict find_key(Shelf* shelf, PyObject* resource, const Arguments& args, Comparison how,
-                 Ref& found) {
+// Tells Python how long a large source took, so that it can say when that dominates a loop.
+Verdict compare_and_time(Match& match, const Comparison& how, Shelf* shelf, PyObject* key) {
+  const auto start = std::chrono::steady_clock::now();
+  const Verdict same = match.sources(how);
+  if (same != Verdict::Yes) return same;
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  Ref seconds(PyFloat_FromDouble(taken.count()));
+  return seconds && call(config.note_comparison, object(shelf), key, seconds) ? same
+                                                                              : Verdict::Error;
+}
+
+// Sets `found` to the key of a cached plan. The search starts at the entry that was found last, and
+// spreads both ways. Python takes over beyond `reach` entries, and during a graph capture.
+Verdict scan(Shelf* shelf, PyObject* resource, const Arguments& args, Comparison how,
+             Py_ssize_t reach, Ref& found) {
+  const Py_ssize_t count = Py_SIZE(shelf->entries);
+  const Py_ssize_t start = shelf->recent < count ? shelf->recent : 0;
   Ref rejected;
-  return scan(shelf, [&](Entry* entry) {
-    if (entry->stage > Stage::Ready || entry->key == rejected) return Verdict::No;
+  for (Py_ssize_t step = 0; step < std::min(count, reach); ++step) {
+    Py_ssize_t position = step % 2 ? start + (step + 1) / 2 : start - step / 2;
+    position += position < 0 ? count : position >= count ? -count : 0;
+    if (position >= Py_SIZE(shelf->entries)) continue;
+    Entry* entry = as<Entry>(PyList_GetItem(shelf->entries, position));
+    if (entry->stage > Stage::Ready || entry->key == rejected) continue;
+
     Ref key = Ref::borrow(entry->key);
     Match match;
     Verdict same = match.structure(key, resource, &args);
@@ -63,25 +85,40 @@ Verdict find_key(Shelf* shelf, PyObject* resource, const Arguments& args, Compar
       if (shelf->is_cuda && how.check == Check::Content && !how.has_cuda_stream) {
         CurrentStream stream;
         if (!stream.read(shelf)) return Verdict::Error;
-        if (stream.may_be_capturing) return Verdict::Yes;
+        if (stream.is_capturing) return Verdict::No;
         how.has_cuda_stream = true;
         how.cuda_stream = stream.cuda_stream;
       }
-      same = match.sources(how);
+      same = field(key, kKeyIsLarge) == Py_True ? compare_and_time(match, how, shelf, key)
+                                                : match.sources(how);
     }
-    (same == Verdict::Yes ? found : rejected) = std::move(key);
-    return same;
-  });
+    if (same == Verdict::Yes) shelf->recent = position, found = std::move(key);
+    if (same != Verdict::No) return same;
+    rejected = std::move(key);
+  }
+  return Verdict::No;
 }
 
-Ref make_key(PyObject* resource, PyObject* shelf, const Arguments& args) {
-  Ref packed(PyTuple_New(args.count));
-  if (!packed) return packed;
-  for (Py_ssize_t i = 0; i < args.count; ++i) PyTuple_SetItem(packed, i, Py_NewRef(args.items[i]));
-  return call(config.make_key, resource, shelf, packed);
+Ref find_key_in_python(PyObject* resource, Shelf* shelf, const Arguments& args) {
+  Ref positional(PyTuple_New(args.count)), keywords(PyDict_New());
+  if (!positional || !keywords) return Ref();
+  for (Py_ssize_t i = 0; i < args.count; ++i)
+    PyTuple_SetItem(positional, i, Py_NewRef(args.items[i]));
+  for (Py_ssize_t i = 0; i < args.keyword_count(); ++i)
+    if (PyDict_SetItem(keywords, field(args.keywords, i), args.items[args.count + i]) != 0)
+      return Ref();
+  return call(config.find_key, resource, object(shelf), positional, keywords);
 }
 
-PyObject* use(PyObject* resource, PyObject* const* items, Py_ssize_t count) {
+// torch.jit.trace would record a plan as a constant, though its sources are inputs.
+bool warn_if_tracing(Shelf* shelf, PyObject* key) {
+  if (field(key, kKeyHasTensors) != Py_True) return true;
+  const Verdict tracing = truth(Ref(PyObject_CallNoArgs(config.is_tracing)));
+  if (tracing != Verdict::Yes) return tracing == Verdict::No;
+  return call(config.warn_of_tracing, object(shelf)) != nullptr;
+}
+
+PyObject* use(PyObject* resource, PyObject* const* items, Py_ssize_t count, PyObject* keywords) {
   if (count == 0) {
     PyErr_SetString(PyExc_TypeError, "use() needs a tensor, a device or its name: use(x, *args).");
     return nullptr;
@@ -90,19 +127,20 @@ PyObject* use(PyObject* resource, PyObject* const* items, Py_ssize_t count) {
   Ref owned_shelf = shelf_of(resource, as<Cache>(cache), items[0]);
   if (!owned_shelf) return nullptr;
   Shelf* shelf = as<Shelf>(owned_shelf);
-  const Arguments args = {items + 1, count - 1};
+  const Arguments args = {items + 1, count - 1, keywords};
   const bool trusts_versions = cache && as<Cache>(cache)->trusts_versions;
 
-  // All stamps come before any content, since on a GPU each comparison waits for the stream.
+  // On a device each comparison of contents waits for the stream, so there every stamp comes first.
   Ref key;
-  Verdict found =
-      trusts_versions ? find_key(shelf, resource, args, {Check::Stamp}, key) : Verdict::No;
+  Verdict found = Verdict::No;
+  if (trusts_versions)
+    found = scan(shelf, resource, args, {Check::Stamp},
+                 shelf->index == Py_None ? shelf->reach : PY_SSIZE_T_MAX, key);
   if (found == Verdict::No)
-    found =
-        find_key(shelf, resource, args, {Check::Content, trusts_versions || shelf->is_cuda}, key);
-  if (found == Verdict::Error) return nullptr;
-  if (!key) key = make_key(resource, owned_shelf, args);
-  return key ? make_lease(shelf, key) : nullptr;
+    found = scan(shelf, resource, args, {Check::Content, trusts_versions || shelf->is_cuda},
+                 shelf->reach, key);
+  if (found == Verdict::No) key = find_key_in_python(resource, shelf, args);
+  return key && warn_if_tracing(shelf, key) ? make_lease(shelf, key) : nullptr;
 }
 
 // Goes through `self.use`, which a subclass may have overridden to normalise arguments.
@@ -121,13 +159,13 @@ PyObject* get(PyObject* resource, PyObject* args, PyObject* keywords) {
 }
 
 PyMethodDef methods[] = {
-    {"use", method(use), METH_FASTCALL,
-     "use($self, where, /, *args)\n--\n\n"
-     "Return a lease on the plan for `args` and this resource's present state.\n\n"
+    {"use", method(use), METH_FASTCALL | METH_KEYWORDS,
+     "use($self, where, /, *args, **kwargs)\n--\n\n"
+     "Return a lease on the plan for these arguments and this resource's present state.\n\n"
      "`where` is a tensor, a device or its name. Each `with` lends a plan, built if need be. The\n"
      "lease can be kept and entered again, and always means the values that it was made with."},
     {"get", method(get), METH_VARARGS | METH_KEYWORDS,
-     "get($self, where, /, *args)\n--\n\n"
+     "get($self, where, /, *args, **kwargs)\n--\n\n"
      "Return the plan itself, for a shareable resource without `destroy` or `update`."},
     {},
 };

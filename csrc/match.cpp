@@ -5,33 +5,35 @@
 namespace devres {
 namespace {
 
-// Nodes are named tuples, read here by position.
-enum KeyField { kKeyState, kKeyArgs };
 enum ValueField { kValue, kValueHash };
-enum ItemsField { kItemsType, kItems, kItemsConstant };
-enum PartsField { kPartsType, kPartsNames, kParts };
-enum StateField { kStateType, kStateFields, kStateChildren, kStateBookkeeping, kStateOptional };
+enum PartsField { kType, kRead, kNames, kNodes, kConstant, kWritten };
+enum StateField { kStateType, kFields, kChildren, kBookkeeping, kOptional, kAbsent };
 enum NamedField { kName, kNode };
 
-PyObject* field(PyObject* node, Py_ssize_t position) { return PyTuple_GetItem(node, position); }
+// The hash spares most calls of __eq__, which for a tensor would not even give a truth value.
+Verdict has_hash_and_equals(PyObject* live, Py_hash_t hash, PyObject* value) {
+  const Py_hash_t live_hash = PyObject_Hash(live);
+  if (live_hash != -1) return live_hash == hash ? equal(value, live) : Verdict::No;
+  if (!PyErr_ExceptionMatches(PyExc_TypeError)) return Verdict::Error;
+  return PyErr_Clear(), Verdict::No;
+}
 
 Verdict same_value(PyObject* frozen, PyObject* live) {
-  PyObject* value = field(frozen, kValue);
+  PyObject *value = field(frozen, kValue), *hash = field(frozen, kValueHash);
   if (Py_TYPE(value) != Py_TYPE(live)) return Verdict::No;
-  if (PyLong_CheckExact(live) || PyUnicode_CheckExact(live)) return equal(value, live);
-  if (PyFloat_CheckExact(live)) {  // by bits, so that NaN is a hit and -0.0 is not 0.0
-    const double ours = PyFloat_AsDouble(value), theirs = PyFloat_AsDouble(live);
-    return verdict(std::memcmp(&ours, &theirs, sizeof ours) == 0);
-  }
-  PyObject* hash = field(frozen, kValueHash);
-  if (hash == Py_None) return verdict(value == live);
-  // The hash exposes an edit of the very same object, and spares most calls of __eq__.
-  const Py_hash_t live_hash = PyObject_Hash(live);
-  if (live_hash == -1) {
-    if (!PyErr_ExceptionMatches(PyExc_TypeError)) return Verdict::Error;
-    return PyErr_Clear(), Verdict::No;
-  }
-  return live_hash == PyLong_AsSsize_t(hash) ? equal(value, live) : Verdict::No;
+  // Hashing again exposes an edit of the very same object.
+  if (PyLong_CheckExact(hash)) return has_hash_and_equals(live, PyLong_AsSsize_t(hash), value);
+  if (value == live || hash == Py_None) return verdict(value == live);
+  if (!PyFloat_CheckExact(live)) return equal(value, live);
+  // By bits, so that NaN is a hit and -0.0 is not 0.0.
+  const double ours = PyFloat_AsDouble(value), theirs = PyFloat_AsDouble(live);
+  return verdict(std::memcmp(&ours, &theirs, sizeof ours) == 0);
+}
+
+Verdict same_name(PyObject* name, PyObject* live) {
+  if (name == live || Py_TYPE(name) != Py_TYPE(live)) return verdict(name == live);
+  const Py_hash_t hash = PyObject_Hash(name);
+  return hash == -1 ? Verdict::Error : has_hash_and_equals(live, hash, name);
 }
 
 Verdict same_ancestor(PyObject* frozen, PyObject* live, const Ancestors* around) {
@@ -40,29 +42,49 @@ Verdict same_ancestor(PyObject* frozen, PyObject* live, const Ancestors* around)
   return verdict(around && around->module == live);
 }
 
-// What is missing, such as a variable that has no value yet, reads as None. Null on error.
-Ref part_of(PyObject* whole, PyObject* name) {
-  Ref part(PyDict_CheckExact(whole) ? PyObject_GetItem(whole, name)
-                                    : PyObject_GetAttr(whole, name));
-  if (part ||
-      !(PyErr_ExceptionMatches(PyExc_ValueError) || PyErr_ExceptionMatches(PyExc_AttributeError)))
-    return part;
-  return PyErr_Clear(), Ref::borrow(Py_None);
-}
+// The four dicts in which a module keeps its members.
+struct Tables {
+  Ref attributes, parameters, buffers, modules;
 
-// devres.replicate keeps a parameter among the plain attributes as well, where it is found sooner.
-Py_ssize_t count_mirrored(PyObject* parameters, PyObject* attributes) {
-  Py_ssize_t count = 0, position = 0;
-  PyObject *name, *parameter;
-  while (PyDict_Next(parameters, &position, &name, &parameter))
-    count += PyUnicode_CheckExact(name) && PyDict_GetItem(attributes, name) == parameter;
-  return count;
-}
+  bool read(PyObject* module) {
+    static Finder finders[3];
+    attributes = Ref(PyObject_GenericGetDict(module, nullptr));
+    if (!attributes) return false;
+    parameters = table(finders[0], config.parameters_name);
+    buffers = table(finders[1], config.buffers_name);
+    modules = table(finders[2], config.modules_name);
+    return parameters && buffers && modules;
+  }
+  // By name alone, since torch's replicas keep their parameters among their plain attributes.
+  Ref find(PyObject* name) const {
+    for (const Ref* each : {&attributes, &parameters, &buffers, &modules})
+      if (PyObject* found = PyDict_GetItem(*each, name)) return Ref::borrow(found);
+    return Ref();
+  }
 
-Finder parameters_finder, buffers_finder, modules_finder;
+ private:
+  Ref table(Finder& finder, PyObject* name) const {
+    PyObject* found = finder.find(attributes, name);
+    return Ref::borrow(found && (PyDict_CheckExact(found) || PyDict_Check(found)) ? found
+                                                                                  : nullptr);
+  }
+};
 
-Ref table(PyObject* found) {
-  return Ref::borrow(found && (PyDict_CheckExact(found) || PyDict_Check(found)) ? found : nullptr);
+// Whether the module has no state but the key's fields.
+bool has_no_other_state(PyObject* frozen, const Tables& tables) {
+  if (PyObject* absent = field(frozen, kAbsent); absent != Py_None) {  // it has `depends_on`
+    for (Py_ssize_t i = 0; i < Py_SIZE(absent); ++i)
+      if (tables.find(field(absent, i))) return false;
+    return true;
+  }
+  // Counting proves it without a walk over torch's own bookkeeping.
+  Py_ssize_t unexplained = PyDict_Size(tables.attributes) + PyDict_Size(tables.parameters) +
+                           PyDict_Size(tables.buffers) - Py_SIZE(field(frozen, kFields)) -
+                           PyLong_AsSsize_t(field(frozen, kBookkeeping));
+  PyObject* optional = unexplained > 0 ? field(frozen, kOptional) : nullptr;
+  for (Py_ssize_t i = 0; unexplained > 0 && i < Py_SIZE(optional); ++i)
+    unexplained -= PyDict_GetItem(tables.attributes, field(optional, i)) != nullptr;
+  return unexplained == 0 && Py_SIZE(field(frozen, kChildren)) == PyDict_Size(tables.modules);
 }
 
 }  // namespace
@@ -73,14 +95,8 @@ Match::~Match() {
 }
 
 Verdict Match::structure(PyObject* key, PyObject* resource, const Arguments* args) {
-  if (args) {
-    PyObject* frozen = field(key, kKeyArgs);
-    if (Py_SIZE(frozen) != args->count) return Verdict::No;
-    for (Py_ssize_t i = 0; i < args->count; ++i)
-      if (Verdict same = node(field(frozen, i), args->items[i], nullptr); same != Verdict::Yes)
-        return same;
-  }
-  return state(field(key, kKeyState), resource, nullptr);
+  const Verdict same = args ? arguments(key, *args) : Verdict::Yes;
+  return same == Verdict::Yes ? state(field(key, kKeyState), resource, nullptr) : same;
 }
 
 Verdict Match::sources(const Comparison& how) {
@@ -90,95 +106,107 @@ Verdict Match::sources(const Comparison& how) {
   return Verdict::Yes;
 }
 
+Verdict Match::arguments(PyObject* key, const Arguments& args) {
+  PyObject *nodes = field(key, kKeyArgs), *keywords = field(key, kKeyKeywords);
+  if (Py_SIZE(nodes) != args.count || PyDict_Size(keywords) != args.keyword_count())
+    return Verdict::No;
+  for (Py_ssize_t i = 0; i < args.count + args.keyword_count(); ++i) {
+    PyObject* frozen = i < args.count
+                           ? field(nodes, i)
+                           : PyDict_GetItem(keywords, field(args.keywords, i - args.count));
+    if (!frozen) return Verdict::No;
+    if (Verdict same = node(frozen, args.items[i], nullptr); same != Verdict::Yes) return same;
+  }
+  return Verdict::Yes;
+}
+
 Verdict Match::node(PyObject* frozen, PyObject* live, const Ancestors* around) {
   if (has_type(frozen, config.value_node)) return same_value(frozen, live);
-  if (has_type(frozen, snapshot_type)) {
+  if (has_type(frozen, config.snapshot_node)) {
     if (!pending_.push({frozen, live})) return Verdict::Error;
     Py_INCREF(live);
     return Verdict::Yes;
   }
   if (has_type(frozen, config.ancestor_node)) return same_ancestor(frozen, live, around);
   if (Py_EnterRecursiveCall(" while comparing a resource with its plans")) return Verdict::Error;
-  const Verdict same = has_type(frozen, config.items_node)   ? items(frozen, live, around)
-                       : has_type(frozen, config.parts_node) ? parts(frozen, live, around)
-                                                             : state(frozen, live, around);
+  const Verdict same = has_type(frozen, config.parts_node) ? parts(frozen, live, around)
+                                                           : state(frozen, live, around);
   Py_LeaveRecursiveCall();
   return same;
 }
 
-Verdict Match::items(PyObject* frozen, PyObject* live, const Ancestors* around) {
-  if (!has_type(live, field(frozen, kItemsType))) return Verdict::No;
-  if (live == field(frozen, kItemsConstant)) return Verdict::Yes;
-  PyObject* nodes = field(frozen, kItems);
-  if (Py_SIZE(nodes) != PyTuple_Size(live)) return Verdict::No;
-  for (Py_ssize_t i = 0; i < Py_SIZE(nodes); ++i)
-    if (Verdict same = node(field(nodes, i), field(live, i), around); same != Verdict::Yes)
-      return same;
-  return Verdict::Yes;
-}
-
 Verdict Match::parts(PyObject* frozen, PyObject* live, const Ancestors* around) {
-  if (!has_type(live, field(frozen, kPartsType))) return Verdict::No;
-  PyObject *names = field(frozen, kPartsNames), *nodes = field(frozen, kParts);
-  const bool is_dict = PyDict_CheckExact(live);
-  if (is_dict && PyDict_Size(live) != Py_SIZE(names)) return Verdict::No;
-  for (Py_ssize_t i = 0; i < Py_SIZE(names); ++i) {
-    if (is_dict && !PyDict_GetItem(live, field(names, i))) return Verdict::No;
-    Ref part = part_of(live, field(names, i));
-    if (!part) return Verdict::Error;
-    if (Verdict same = node(field(nodes, i), part, around); same != Verdict::Yes) return same;
-  }
-  return Verdict::Yes;
+  if (!has_type(live, field(frozen, kType))) return Verdict::No;
+  if (live == field(frozen, kConstant)) return Verdict::Yes;
+  const bool has_names = field(frozen, kNames) != Py_None;
+  // A list or set that a plan has written to is an output: devres/core/containers.py.
+  if (PyObject* written = field(frozen, kWritten);
+      !has_names && written != Py_None && PyDict_GetItem(written, Py_None) == live)
+    return Verdict::Yes;
+
+  PyObject* reader = field(frozen, kRead);
+  // An OrderedDict, such as a module's hooks, is converted only for the sake of its order.
+  if (reader == object(&PyDict_Type) && PyDict_Size(live) < 2) reader = Py_None;
+  Ref contents = reader == Py_None ? Ref::borrow(live) : call(reader, live);
+  if (!contents) return Verdict::Error;
+  return has_names ? mapping(frozen, contents, around)
+                   : sequence(field(frozen, kNodes), contents, around);
 }
 
-// Fields are found by name, since a replica keeps its parameters among its plain attributes.
-// Counting then proves that there is no other, without a walk over torch's own bookkeeping.
+// A tuple or a list. Comparing an item may run Python, and so resize the list.
+Verdict Match::sequence(PyObject* nodes, PyObject* live, const Ancestors* around) {
+  const bool is_list = PyList_Check(live);
+  if (!is_list && !PyTuple_Check(live)) return Verdict::No;
+  for (Py_ssize_t i = 0; Py_SIZE(nodes) == Py_SIZE(live); ++i) {
+    if (i == Py_SIZE(nodes)) return Verdict::Yes;
+    Ref item = Ref::borrow(is_list ? PyList_GetItem(live, i) : field(live, i));
+    if (Verdict same = node(field(nodes, i), item, around); same != Verdict::Yes) return same;
+  }
+  return Verdict::No;
+}
+
+// In order, since a build may iterate. What a plan has itself put in the dict is not state.
+Verdict Match::mapping(PyObject* frozen, PyObject* live, const Ancestors* around) {
+  PyObject *names = field(frozen, kNames), *nodes = field(frozen, kNodes);
+  PyObject* written = field(frozen, kWritten);
+  const bool was_written = written != Py_None && PyDict_Size(written) != 0;
+  if (!PyDict_Check(live) || (!was_written && PyDict_Size(live) != Py_SIZE(names)))
+    return Verdict::No;
+  Py_ssize_t next = 0, position = 0;
+  for (PyObject *name, *value; PyDict_Next(live, &position, &name, &value);) {
+    Ref held_name = Ref::borrow(name), held_value = Ref::borrow(value);
+    const bool is_output = was_written && PyDict_GetItem(written, name) == value;
+    Verdict same = next < Py_SIZE(names) ? same_name(field(names, next), name) : Verdict::No;
+    if (same == Verdict::No && is_output) continue;
+    if (same == Verdict::Yes && !is_output) same = node(field(nodes, next), value, around);
+    if (same != Verdict::Yes) return same;
+    ++next;
+  }
+  return verdict(next == Py_SIZE(names));
+}
+
 Verdict Match::state(PyObject* frozen, PyObject* module, const Ancestors* around) {
   const Ancestors here = {module, around};
   if (!has_type(module, field(frozen, kStateType))) return Verdict::No;
-  Ref attributes(PyObject_GenericGetDict(module, nullptr));
-  if (!attributes) return Verdict::Error;
-  Ref parameters = table(parameters_finder.find(attributes, config.parameters_name));
-  Ref buffers = table(buffers_finder.find(attributes, config.buffers_name));
-  Ref modules = table(modules_finder.find(attributes, config.modules_name));
-  if (!parameters || !buffers || !modules) return Verdict::No;
+  Tables tables;
+  if (!tables.read(module)) return PyErr_Occurred() ? Verdict::Error : Verdict::No;
+  if (!has_no_other_state(frozen, tables)) return Verdict::No;
 
-  PyObject* fields = field(frozen, kStateFields);
-  Py_ssize_t unexplained = PyDict_Size(attributes) + PyDict_Size(parameters) +
-                           PyDict_Size(buffers) - Py_SIZE(fields) -
-                           PyLong_AsSsize_t(field(frozen, kStateBookkeeping));
-  if (unexplained > 0) {
-    PyObject* optional = field(frozen, kStateOptional);
-    for (Py_ssize_t i = 0; i < Py_SIZE(optional); ++i)
-      unexplained -= PyDict_GetItem(attributes, field(optional, i)) != nullptr;
-    unexplained -= count_mirrored(parameters, attributes);
-  }
-  if (unexplained != 0) return Verdict::No;
-
+  PyObject* fields = field(frozen, kFields);
   for (Py_ssize_t i = 0; i < Py_SIZE(fields); ++i) {
     PyObject* named = field(fields, i);
-    PyObject* name = field(named, kName);
-    PyObject* found = PyDict_GetItem(attributes, name);
-    if (!found) found = PyDict_GetItem(parameters, name);
-    if (!found) found = PyDict_GetItem(buffers, name);
+    Ref found = tables.find(field(named, kName));
     if (!found) return Verdict::No;
-    if (Verdict same = node(field(named, kNode), Ref::borrow(found), &here); same != Verdict::Yes)
-      return same;
+    if (Verdict same = node(field(named, kNode), found, &here); same != Verdict::Yes) return same;
   }
-  return children(field(frozen, kStateChildren), modules, &here);
-}
-
-// In order, which matters to containers such as nn.Sequential.
-Verdict Match::children(PyObject* frozen, PyObject* table, const Ancestors* around) {
-  if (Py_SIZE(frozen) != PyDict_Size(table)) return Verdict::No;
-  Py_ssize_t position = 0;
-  for (Py_ssize_t i = 0; i < Py_SIZE(frozen); ++i) {
-    PyObject *name, *child;
-    if (!PyDict_Next(table, &position, &name, &child)) return Verdict::No;
+  // Children come in order, which matters to containers such as nn.Sequential.
+  PyObject* children = field(frozen, kChildren);
+  for (Py_ssize_t i = 0, position = 0; i < Py_SIZE(children); ++i) {
+    PyObject *named = field(children, i), *name, *child;
+    if (!PyDict_Next(tables.modules, &position, &name, &child)) return Verdict::No;
     Ref held_name = Ref::borrow(name), held_child = Ref::borrow(child);
-    PyObject* named = field(frozen, i);
-    Verdict same = equal(field(named, kName), name);
-    if (same == Verdict::Yes) same = node(field(named, kNode), child, around);
+    Verdict same = same_name(field(named, kName), name);
+    if (same == Verdict::Yes) same = node(field(named, kNode), child, &here);
     if (same != Verdict::Yes) return same;
   }
   return Verdict::Yes;

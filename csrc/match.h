@@ -1,13 +1,24 @@
-// Whether a key (devres/core/keys.py) describes a resource and its arguments as they are now.
+// Whether a key (devres/core/key.py) describes a resource and its arguments as they are now.
 #pragma once
 
 #include "snapshot.h"
 
 namespace devres {
 
+// A key and its nodes are named tuples, read by position.
+enum KeyField { kKeyState, kKeyArgs, kKeyKeywords, kKeyDigest, kKeyHasTensors, kKeyIsLarge };
+
+inline PyObject* field(PyObject* node, Py_ssize_t position) {
+  return PyTuple_GetItem(node, position);
+}
+
+// As a vectorcall passes them: the values of the keywords follow the others.
 struct Arguments {
   PyObject* const* items;
   Py_ssize_t count;
+  PyObject* keywords;  // a tuple of names, or null
+
+  Py_ssize_t keyword_count() const { return keywords ? Py_SIZE(keywords) : 0; }
 };
 
 // The live modules around a value, innermost first.
@@ -35,10 +46,11 @@ class Match {
     PyObject* source;    // owned
   };
 
-  Verdict items(PyObject* frozen, PyObject* live, const Ancestors* around);
+  Verdict arguments(PyObject* key, const Arguments& args);
   Verdict parts(PyObject* frozen, PyObject* live, const Ancestors* around);
+  Verdict sequence(PyObject* nodes, PyObject* live, const Ancestors* around);
+  Verdict mapping(PyObject* frozen, PyObject* live, const Ancestors* around);
   Verdict state(PyObject* frozen, PyObject* module, const Ancestors* around);
-  Verdict children(PyObject* frozen, PyObject* table, const Ancestors* around);
 
   SmallList<Pair, 4> pending_;
 };

@@ -5,8 +5,6 @@
 #include "lease.h"
 #include "lookup.h"
 #include "match.h"
-#include "replicas.h"
-#include "sieve.h"
 
 namespace devres {
 
@@ -29,38 +27,50 @@ PyObject* result_of(Verdict verdict) {
   return verdict == Verdict::Error ? nullptr : PyBool_FromLong(verdict == Verdict::Yes);
 }
 
-PyObject* matches(PyObject*, PyObject* call_args) {
-  PyObject *key, *resource, *packed;
-  int check;
-  if (!PyArg_ParseTuple(call_args, "O!OOi", &PyTuple_Type, &key, &resource, &packed, &check))
-    return nullptr;
-  const Py_ssize_t count = packed == Py_None ? 0 : PyTuple_Size(packed);
-  SmallList<PyObject*, 8> items;
-  bool unpacked = count >= 0;
-  for (Py_ssize_t i = 0; unpacked && i < count; ++i)
-    unpacked = items.push(PyTuple_GetItem(packed, i));
-  const Arguments args = {items.begin(), count};
-
+// matches(key, check, resource, *args, **kwargs). Check::State ignores the arguments.
+PyObject* matches(PyObject*, PyObject* const* items, Py_ssize_t count, PyObject* keywords) {
+  if (count < 3 || !PyTuple_Check(items[0]) || !PyLong_Check(items[1]))
+    return PyErr_BadArgument(), nullptr;
+  const auto check = static_cast<Check>(PyLong_AsLong(items[1]));
+  const Arguments args = {items + 3, count - 3, keywords};
   Match match;
-  Verdict same = Verdict::Error;
-  if (unpacked) same = match.structure(key, resource, packed == Py_None ? nullptr : &args);
-  const auto how = static_cast<Check>(check);
-  if (same == Verdict::Yes) same = match.sources({how, how == Check::Content});
-  items.free();
-  return result_of(same);
+  const Verdict same = match.structure(items[0], items[2], check == Check::State ? nullptr : &args);
+  return result_of(same == Verdict::Yes ? match.sources({check, check == Check::Content}) : same);
 }
 
-// For a node without sources.
 PyObject* node_matches(PyObject*, PyObject* args) {
   PyObject *node, *value;
-  if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &node, &value)) return nullptr;
-  return result_of(Match().node(node, value, nullptr));
+  if (!PyArg_ParseTuple(args, "OO", &node, &value)) return nullptr;
+  Match match;
+  const Verdict same = match.node(node, value, nullptr);
+  return result_of(same == Verdict::Yes ? match.sources({Check::Quiet}) : same);
 }
 
-PyObject* same_source(PyObject*, PyObject* args) {
-  PyObject *snapshot, *source;
-  if (!PyArg_ParseTuple(args, "O!O", snapshot_type, &snapshot, &source)) return nullptr;
-  return result_of(compare(as<Snapshot>(snapshot), source, {Check::Quiet}));
+// A function's code, globals, defaults and attributes, then the cells of its closure.
+PyObject* function_parts(PyObject*, PyObject* function) {
+  static PyObject* const names[] = {
+      PyUnicode_InternFromString("__code__"), PyUnicode_InternFromString("__globals__"),
+      PyUnicode_InternFromString("__defaults__"), PyUnicode_InternFromString("__kwdefaults__"),
+      PyUnicode_InternFromString("__dict__")};
+  static PyObject* const closure_name = PyUnicode_InternFromString("__closure__");
+  Ref closure(PyObject_GetAttr(function, closure_name));
+  if (!closure) return nullptr;
+  Ref parts(closure == Py_None ? PyList_New(0) : PySequence_List(closure));
+  Py_ssize_t position = 0;
+  for (PyObject* name : names) {
+    Ref part(parts ? PyObject_GetAttr(function, name) : nullptr);
+    if (!part || PyList_Insert(parts, position++, part) != 0) return nullptr;
+  }
+  return parts.release();
+}
+
+// What a variable of a closure holds: one value, or none before it is assigned.
+PyObject* cell_parts(PyObject*, PyObject* cell) {
+  static PyObject* const name = PyUnicode_InternFromString("cell_contents");
+  if (Ref contents{PyObject_GetAttr(cell, name)})
+    return PyTuple_Pack(1, static_cast<PyObject*>(contents));
+  if (!PyErr_ExceptionMatches(PyExc_ValueError)) return nullptr;
+  return PyErr_Clear(), PyTuple_New(0);
 }
 
 PyObject* distrust(PyObject*, PyObject*) {
@@ -70,13 +80,10 @@ PyObject* distrust(PyObject*, PyObject*) {
 
 PyMethodDef functions[] = {
     {"configure", method(configure), METH_VARARGS | METH_KEYWORDS, nullptr},
-    {"matches", matches, METH_VARARGS, nullptr},
+    {"matches", method(matches), METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"node_matches", node_matches, METH_VARARGS, nullptr},
-    {"same_source", same_source, METH_VARARGS, nullptr},
-    {"sift", sift, METH_VARARGS, nullptr},
-    {"shallow_copies", shallow_copies, METH_VARARGS, nullptr},
-    {"put_copies", put_copies, METH_VARARGS, nullptr},
-    {"without_plain", without_plain, METH_VARARGS, nullptr},
+    {"function_parts", function_parts, METH_O, nullptr},
+    {"cell_parts", cell_parts, METH_O, nullptr},
     {"distrust_stamps", distrust, METH_NOARGS, nullptr},
     {},
 };

@@ -6,8 +6,6 @@
 
 namespace devres {
 
-PyObject* snapshot_type;
-
 namespace {
 
 uint64_t epoch = 0;
@@ -18,10 +16,10 @@ Ref origin_of(PyObject* source) {
                  : PyWeakref_NewRef(source, nullptr));
 }
 
-// Inference tensors and tensors without plain memory get an invalid stamp. False on error.
+// Inference tensors and tensors without plain memory get no address. False on error.
 bool read_stamp(PyObject* source, Stamp* stamp) {
   *stamp = {};
-  if (!is_plain_tensor(source)) return true;
+  if (!is_plain_tensor(source) || config.tensor_version == Py_None) return true;
   const Verdict inference = truth(call(config.is_inference, source));
   if (inference != Verdict::No) return inference == Verdict::Yes;
   Ref version = read(config.tensor_version, source);
@@ -29,30 +27,46 @@ bool read_stamp(PyObject* source, Stamp* stamp) {
   const long long number = PyLong_AsLongLong(version);
   if (number == -1 && PyErr_Occurred()) return false;
   TensorView view;
-  if (view_tensor(source, &view)) *stamp = {true, number, view.first(), epoch};
+  if (view_tensor(source, &view)) *stamp = {nullptr, number, view.first(), epoch};
   return true;
 }
 
-bool set_origin(Snapshot* snapshot, PyObject* source, const Stamp& stamp) {
+Stamp* find_stamp(Snapshot* snapshot, PyObject* origin) {
+  for (Stamp& stamp : snapshot->stamps)
+    if (stamp.origin == origin) return &stamp;
+  return nullptr;
+}
+
+// Notes that a source equalled the snapshot while it bore this stamp.
+bool note_equal(Snapshot* snapshot, PyObject* source, Stamp stamp) {
+  constexpr size_t kMostStamps = 64;
+  if (snapshot->recurs && !stamp.address) return true;
   Ref origin = origin_of(source);
   if (!origin) return false;
-  snapshot->stamp = stamp;
-  Ref previous(std::exchange(snapshot->origin, origin.release()));
-  return true;
+  snapshot->recurs |= origin != snapshot->origin;
+  if (!stamp.address) return true;
+  stamp.origin = origin;
+  if (Stamp* known = find_stamp(snapshot, origin)) return *known = stamp, true;
+  Ref dropped;
+  if (snapshot->stamps.size == kMostStamps) {
+    dropped = Ref(snapshot->stamps.begin()->origin);
+    snapshot->stamps.erase(snapshot->stamps.begin());
+  }
+  return snapshot->stamps.push(stamp) && origin.release();
 }
 
 Verdict same_stamp(Snapshot* snapshot, PyObject* source, Check check) {
-  if (!snapshot->stamp.valid || !is_plain_tensor(source)) return Verdict::No;
+  if (!is_plain_tensor(source)) return Verdict::No;
   Ref origin = origin_of(source);
   if (!origin) return Verdict::Error;
-  if (origin != snapshot->origin) return Verdict::No;
+  if (!find_stamp(snapshot, origin)) return Verdict::No;
   Stamp now;
   if (!read_stamp(source, &now)) return Verdict::Error;
-  const Stamp& then = snapshot->stamp;
+  const Stamp* then = find_stamp(snapshot, origin);  // again, as Python may have run
   TensorView ours, theirs;
-  return verdict(origin == snapshot->origin && then.valid && now.valid &&
-                 then.version == now.version && then.address == now.address &&
-                 (then.epoch == now.epoch || check == Check::Captured) &&
+  return verdict(then && now.address && then->version == now.version &&
+                 then->address == now.address &&
+                 (then->epoch == now.epoch || check == Check::Captured) &&
                  view_tensor(snapshot->value, &ours) && view_tensor(source, &theirs) &&
                  ours.same_layout(theirs));
 }
@@ -62,7 +76,8 @@ Verdict compare_in_python(PyObject* value, PyObject* source, bool layout_only = 
 }
 
 Verdict same_array(PyObject* value, PyObject* source) {
-  if (!has_type(source, config.array_type)) return compare_in_python(value, source);
+  if (!has_type(value, config.array_type) || !has_type(source, config.array_type))
+    return compare_in_python(value, source);
   static PyObject* const dtype_name = PyUnicode_InternFromString("dtype");
   Ref ours(PyObject_GetAttr(value, dtype_name));
   Ref theirs(ours ? PyObject_GetAttr(source, dtype_name) : nullptr);
@@ -100,12 +115,6 @@ Verdict view_values(PyObject* source, TensorView* view) {
   return verdict(misleading == Verdict::No && view_tensor(source, view));
 }
 
-// A plan that has written into the snapshot which it shares with its key has spoilt that key.
-Verdict is_intact(PyObject* value) {
-  Ref version = read(config.tensor_version, value);
-  return version ? verdict(PyLong_AsLongLong(version) == 0) : Verdict::Error;
-}
-
 Verdict same_tensor(PyObject* value, PyObject* source, const Comparison& how) {
   TensorView ours, theirs;
   const Verdict readable = view_values(source, &theirs);
@@ -126,44 +135,51 @@ Verdict same_tensor(PyObject* value, PyObject* source, const Comparison& how) {
   return compare_in_python(value, source);
 }
 
-// Snapshot(source) notes the origin and stamp. The caller makes the copy afterwards, so that an
-// edit in between leaves the stamp outdated rather than the copy.
+// Snapshot(source, ...) notes the origin and stamp. The caller makes the copy afterwards, so that
+// an edit in between leaves the stamp outdated rather than the copy.
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
-  PyObject* source;
-  if (!PyArg_ParseTuple(args, "O", &source)) return nullptr;
-  Ref self(PyType_GenericAlloc(type, 0));
+  PyObject* source = PyTuple_GetItem(args, 0);
+  Ref origin = source ? origin_of(source) : Ref();
+  Ref self(origin ? PyType_GenericAlloc(type, 0) : nullptr);
   if (!self) return nullptr;
-  as<Snapshot>(self)->value = Py_NewRef(Py_None);
+  Snapshot* snapshot = as<Snapshot>(self);
+  snapshot->value = Py_NewRef(Py_None);
+  snapshot->origin = origin.release();
   Stamp stamp;
-  return read_stamp(source, &stamp) && set_origin(as<Snapshot>(self), source, stamp)
-             ? self.release()
-             : nullptr;
+  return read_stamp(source, &stamp) && note_equal(snapshot, source, stamp) ? self.release()
+                                                                           : nullptr;
 }
+
+PyObject* forget_stamps(PyObject* self, PyObject*) {
+  for (Stamp& stamp : as<Snapshot>(self)->stamps) stamp.address = nullptr;
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {{"forget_stamps", forget_stamps, METH_NOARGS, nullptr}, {}};
 
 PyMemberDef members[] = {
     {"value", T_OBJECT_EX, offsetof(Snapshot, value), 0, nullptr},
     {"origin", T_OBJECT, offsetof(Snapshot, origin), READONLY, nullptr},
-    {"stamped", T_BOOL, offsetof(Snapshot, stamp) + offsetof(Stamp, valid), 0, nullptr},
+    {"recurs", T_BOOL, offsetof(Snapshot, recurs), READONLY, nullptr},
+    {"stands_in", T_BOOL, offsetof(Snapshot, stands_in), 0, nullptr},
     {},
 };
 
 }  // namespace
 
 Verdict compare(Snapshot* snapshot, PyObject* source, const Comparison& how) {
-  Ref value = Ref::borrow(snapshot->value);
+  PyObject* value = snapshot->value;
+  if (how.check == Check::State && snapshot->stands_in) return Verdict::Yes;
   if (how.check == Check::Layout) return compare_in_python(value, source, true);
-  const bool is_array = has_type(value, config.array_type);
+  const bool is_array = !is_plain_tensor(value);
   if (!is_array && (how.check == Check::Stamp || how.check == Check::Captured))
     return same_stamp(snapshot, source, how.check);
 
   Stamp stamp = {};
   if (how.records_versions && !read_stamp(source, &stamp)) return Verdict::Error;
-  Verdict same = is_array ? same_array(value, source) : same_tensor(value, source, how);
-  if (same == Verdict::Yes && !is_array) same = is_intact(value);
-  // The memory just read may have been handed to `update` meanwhile: devres/core/sharing.py.
-  if (same != Verdict::Error && snapshot->value != value) return compare(snapshot, source, how);
-  if (same != Verdict::Yes || how.check == Check::Quiet) return same;
-  return set_origin(snapshot, source, stamp) ? Verdict::Yes : Verdict::Error;
+  const Verdict same = is_array ? same_array(value, source) : same_tensor(value, source, how);
+  if (same != Verdict::Yes || how.check == Check::Quiet || how.check == Check::State) return same;
+  return note_equal(snapshot, source, stamp) ? Verdict::Yes : Verdict::Error;
 }
 
 void distrust_stamps() { ++epoch; }
@@ -171,12 +187,12 @@ void distrust_stamps() { ++epoch; }
 bool add_snapshot_type(PyObject* module) {
   PyType_Slot slots[] = {slot(Py_tp_new, create),
                          slot(Py_tp_members, members),
+                         slot(Py_tp_methods, methods),
                          slot(Py_tp_traverse, traverse<Snapshot>),
                          slot(Py_tp_dealloc, dealloc<Snapshot>),
                          {}};
-  snapshot_type =
-      add_type(module, "devres._native.Snapshot", sizeof(Snapshot), Py_TPFLAGS_HAVE_GC, slots);
-  return snapshot_type;
+  return add_type(module, "devres._native.Snapshot", sizeof(Snapshot),
+                  Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE, slots);
 }
 
 }  // namespace devres

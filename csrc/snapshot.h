@@ -7,13 +7,14 @@
 
 namespace devres {
 
-// How sources are compared. devres/core/keys.py mirrors the numbers.
+// How sources are compared. devres/core/key.py mirrors the numbers.
 enum class Check {
-  Content = 0,   // by bits; a source that is equal becomes the origin
-  Stamp = 1,     // only the origin at its recorded version is equal
+  Content = 0,   // by bits, noting which tensor was equal
+  Stamp = 1,     // only a tensor that was noted, and still has that version, is equal
   Captured = 2,  // as Stamp, ignoring `distrust_stamps`, for a graph capture may not compare
-  Quiet = 3,     // by bits, leaving the origin as it is
+  Quiet = 3,     // by bits, noting nothing
   Layout = 4,    // by dtype and shape
+  State = 5,     // as Quiet, but anything equals a tensor that stood in for the resource's own
 };
 
 struct Comparison {
@@ -23,31 +24,36 @@ struct Comparison {
   void* cuda_stream = nullptr;
 };
 
+// An origin stands for a source without keeping it alive: it is a weak reference to an array, or a
+// tensor's __dict__. An id could be reused, and a weak reference to a tensor makes
+// torch.utils.swap_tensors raise.
+
 // What a tensor looked like when it was last known to equal the snapshot.
 struct Stamp {
-  bool valid;
+  PyObject* origin;  // owned by the snapshot that lists it
   long long version;
-  const char* address;
+  const char* address;  // null if the tensor can have no stamp
   uint64_t epoch;
 };
 
 struct Snapshot {
   PyObject_HEAD
-  PyObject* value;
-  // Stands for the source that last equalled `value`, without keeping it alive: a weak reference
-  // to an array, or a tensor's __dict__. An id could be reused, and a weak reference to a tensor
-  // makes torch.utils.swap_tensors raise.
-  PyObject* origin;
-  Stamp stamp;
+  PyObject* value;   // never written to
+  PyObject* origin;  // of the source that it was taken from
+  // Several, since resources that share plans have equal tensors of their own.
+  SmallList<Stamp, 1> stamps;
+  bool recurs;  // another source has equalled it
+  bool stands_in;
 
   template <class F>
   void each_reference(F visit) {
     visit(value);
     visit(origin);
+    for (Stamp& stamp : stamps) visit(stamp.origin);
   }
+  void release_hidden() { stamps.free(); }
 };
 
-extern PyObject* snapshot_type;
 bool add_snapshot_type(PyObject* module);
 
 Verdict compare(Snapshot* snapshot, PyObject* source, const Comparison& how);

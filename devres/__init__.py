@@ -3,12 +3,10 @@
 A *resource* declares, a *plan* is the native object built for one device, a *lease* lends a plan.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from devres._native import Lease
 from devres.core import ddp as _ddp
-from devres.core import process as _process
 from devres.core.factory import resource
 from devres.core.registry import registry
 from devres.core.resource import DeviceResource
@@ -19,7 +17,7 @@ if TYPE_CHECKING:
     from devres.parallel.check import check
     from devres.parallel.data_parallel import DataParallel
     from devres.parallel.pool import Pool
-    from devres.parallel.replicate import replicate
+    from devres.parallel.replicas import replicate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,14 +36,6 @@ __all__ = [
 ]
 
 _ddp.install()
-_process.install()
-
-_PARALLEL = {
-    "DataParallel": "data_parallel",
-    "Pool": "pool",
-    "check": "check",
-    "replicate": "replicate",
-}
 
 
 def __dir__() -> list[str]:
@@ -56,8 +46,21 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> Any:
         """Loads everything around the core on first use."""
-        if name in ("cuda", "nufft", "testing"):
-            return importlib.import_module(f"devres.{name}")
-        if name in _PARALLEL:
-            return getattr(importlib.import_module(f"devres.parallel.{_PARALLEL[name]}"), name)
-        raise AttributeError(f"module 'devres' has no attribute {name!r}")
+        match name:
+            case "cuda":
+                import devres.cuda as found
+            case "nufft":
+                import devres.nufft as found
+            case "testing":
+                import devres.testing as found
+            case "DataParallel":
+                from devres.parallel.data_parallel import DataParallel as found
+            case "Pool":
+                from devres.parallel.pool import Pool as found
+            case "check":
+                from devres.parallel.check import check as found
+            case "replicate":
+                from devres.parallel.replicas import replicate as found
+            case _:
+                raise AttributeError(f"module 'devres' has no attribute {name!r}")
+        return found

@@ -5,10 +5,11 @@ toolkit. Lookups use it only once it has given the right answers on that device;
 if it never does, they fall back to torch's comparison.
 """
 
+import functools
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -69,6 +70,31 @@ def beside_captures() -> Iterator[None]:
         yield
     finally:
         _native.cuda_exchange_capture_mode(previous)
+
+
+def is_being_captured(device: torch.device, streams: Iterable[torch.Stream]) -> bool:
+    """Whether any thread is recording a graph on one of these streams."""
+    for stream in streams:
+        assert isinstance(stream, torch.cuda.Stream)
+        answer = _native.cuda_is_capturing(device.index, stream.cuda_stream)
+        if answer is None:  # there is no NVIDIA driver to ask
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                answer = torch.cuda.is_current_stream_capturing()
+        if answer:
+            return True
+    return False
+
+
+@functools.cache
+def pooled_streams(device: torch.device) -> list[torch.Stream]:
+    """All the streams that torch can hand out. CUDA has no way to ask about captures on any."""
+    least, greatest = torch.cuda.Stream.priority_range()
+    streams: dict[int, torch.Stream] = {}
+    for priority in range(greatest, least + 1):
+        # Each priority has a ring of streams, so the first one comes round again.
+        while (stream := torch.cuda.Stream(device, priority)).cuda_stream not in streams:
+            streams[stream.cuda_stream] = stream
+    return [*streams.values()]
 
 
 class _NotNow(Exception):

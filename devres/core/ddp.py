@@ -1,16 +1,20 @@
 """Follows DistributedDataParallel, which overwrites parameters and buffers without telling them."""
 
+import contextlib
+from typing import Any
+
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from devres import _native, _torch
-from devres.core import disposal, lookup
+from devres.core import cache, miss
 from devres.core.resource import DeviceResource
 
 
 def install() -> None:
     register_module_module_registration_hook(_on_registration)
+    vars(cache.logger)[_HOOK_NAME] = _HOOK
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -19,17 +23,35 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
         return
     _native.distrust_stamps()
     for module in child.modules():
-        if isinstance(module, DeviceResource):
-            disposal.clear(lookup.cache_of(module).shelves(), keep_captured=True)
+        if isinstance(module, DeviceResource) and module.scope == "instance":
+            cache.clear(miss.cache_of(module).shelves(), keep_captured=True)
     # On the wrapper, so that the user's module pickles as before. A buffer may reach any resource
     # as an argument, even one outside the model.
     if next(child.buffers(), None) is not None:
-        parent.register_forward_pre_hook(expect_buffer_sync)
-        parent.register_forward_hook(expect_buffer_sync)
+        parent.register_forward_pre_hook(_HOOK)
+        parent.register_forward_hook(_HOOK)
 
 
 @_torch.never_compiled
 def expect_buffer_sync(wrapper: DistributedDataParallel, *_: object) -> None:
-    """The sync changes buffers but not their versions. Pickled wrappers name this function."""
+    """The sync changes buffers but not their versions. Older pickles name this function."""
     if _torch.syncs_buffers(wrapper):
         _native.distrust_stamps()
+
+
+class _Hook:
+    """`expect_buffer_sync`, in a form whose pickle does not need devres.
+
+    A logger is one object for the whole process, and pickles by its name. So the pickle asks our
+    logger for the hook. Where devres has not been imported, it takes the fallback instead: a
+    function of the standard library that accepts any arguments and does nothing.
+    """
+
+    def __call__(self, wrapper: DistributedDataParallel, *_: object) -> None:
+        expect_buffer_sync(wrapper)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (cache.logger, _HOOK_NAME, contextlib.nullcontext.__exit__)
+
+
+_HOOK, _HOOK_NAME = _Hook(), "expect_buffer_sync"

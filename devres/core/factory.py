@@ -2,27 +2,32 @@
 
 import copy
 import functools
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterator
+from types import FunctionType
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import nn
 
-from devres.core import bindings
+from devres.core import containers
 from devres.core.resource import DeviceResource
+from devres.core.sources import SOURCE_TYPES
+
+Plan = TypeVar("Plan")
 
 
 def resource(
-    factory: Callable[..., Any],
+    factory: Callable[..., Plan],
     *,
-    destroy: Callable[[Any], None] | None = None,
-    plan_nbytes: Callable[[Any], int] | None = None,
+    destroy: Callable[[Plan], object] | None = None,
+    plan_nbytes: Callable[[Plan], int] | None = None,
     shareable: bool = False,
-) -> DeviceResource:
-    """Make a resource whose plans come from `factory(device, *args)`.
+    scope: Literal["instance", "process"] = "instance",
+) -> DeviceResource[Plan]:
+    """Make a resource whose plans come from `factory(device, *args, **kwargs)`.
 
-    Tensors and arrays that the factory binds or closes over count as the resource's own state: it
-    sees snapshots of them, and an edit gives a new plan. It may not refer to a module.
+    What the factory binds or closes over counts as the resource's own state: it sees snapshots of
+    tensors and arrays, and an edit gives a new plan. It may not refer to a module.
     """
     for role, function in ("factory", factory), ("destroy", destroy), ("plan_nbytes", plan_nbytes):
         if not callable(function) and (function is not None or role == "factory"):
@@ -30,22 +35,38 @@ def resource(
                 f"devres.resource: {role} must be a function, not {type(function).__name__}. "
                 "Pass what makes, frees or measures a plan, as in resource(lambda device: ...)."
             )
-    if any(isinstance(leaf, nn.Module) for leaf in bindings.leaves(factory)):
+    if any(isinstance(leaf, nn.Module) for leaf in _bound_by(factory, set())):
         raise TypeError(
             f"devres.resource({_name_of(factory)}): the factory binds or closes over a module, so "
             "its plans would go stale when the module is replicated. Pass the tensor to use() "
             "instead: resource(lambda device, weight: ...), then use(x, self.weight)."
         )
-    return FactoryResource(factory, destroy, plan_nbytes, shareable)
+    made = FactoryResource(factory, destroy, plan_nbytes, shareable)
+    if scope != made.scope:
+        made.scope = scope
+    return made
+
+
+def _bound_by(value: object, seen: set[int]) -> Iterator[object]:
+    """All that a callable binds, short of what is inside lists and dicts that it merely uses."""
+    yield value
+    if id(value) not in seen and (form := containers.form_of(value)) and not form.is_mutable:
+        seen.add(id(value))
+        for name, part in form.contents(value).items():
+            is_keywords = name in ("keywords", "__kwdefaults__") and isinstance(part, dict)
+            for each in part.values() if is_keywords else [part]:
+                yield from _bound_by(each, seen)
 
 
 class FactoryResource(DeviceResource):
     """Pickles name this class, `Callback` and their attributes, so those must stay as they are."""
 
+    _max_plans_name = "the max_plans of what devres.resource returned"
+
     def __init__(
         self,
         factory: Callable[..., Any],
-        destroy: Callable[[Any], None] | None,
+        destroy: Callable[[Any], object] | None,
         plan_nbytes: Callable[[Any], int] | None,
         shareable: bool,
     ) -> None:
@@ -55,8 +76,11 @@ class FactoryResource(DeviceResource):
             if function is not None:
                 setattr(self, name, Callback(function))
 
-    def build(self, device: torch.device, *args: Any) -> Any:
-        return self.factory(device, *args)
+    def build(self, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+        return self.factory(device, *args, **kwargs)
+
+    def _family(self) -> Hashable:
+        return type(self), _name_of(self.factory)
 
     def extra_repr(self) -> str:
         return _name_of(self.factory)
@@ -65,8 +89,11 @@ class FactoryResource(DeviceResource):
         """`deepcopy` does not look inside a function, so the copy would follow our tensors."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         state = self.__getstate__()
-        copy_source = functools.partial(copy.deepcopy, memo=memo)
-        factory = bindings.replace_sources(state.pop("factory"), copy_source)
+
+        def copied(path: str, leaf: object) -> object:
+            return copy.deepcopy(leaf, memo) if isinstance(leaf, SOURCE_TYPES) else leaf
+
+        factory = containers.replace_leaves(state.pop("factory"), "", copied)
         twin.__setstate__(copy.deepcopy(state, memo) | {"factory": factory})
         return twin
 
@@ -79,6 +106,21 @@ class Callback:
 
     def __call__(self, plan: object) -> Any:
         return self.function(plan)
+
+    def _identity(self) -> object:
+        """Each unpickled copy of a plain function is a new object, with equal code."""
+        function = self.function
+        if isinstance(function, FunctionType) and not (
+            function.__closure__ or function.__defaults__
+        ):
+            return function.__code__
+        return function if isinstance(function, Hashable) else id(function)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Callback) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
 
 
 def _name_of(factory: Any) -> str:

@@ -3,17 +3,18 @@
 import math
 import numbers
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
-from devres.core import devices, disposal, eviction
+from devres.core import cache, devices
 from devres.core.cache import Shelf, all_shelves
 from devres.core.resource import DeviceResource
 
 
 @dataclass(frozen=True)
 class Stats:
-    """One resource on one device."""
+    """One resource on one device. Resources of one class with `scope = "process"` share one."""
 
     resource: DeviceResource | None  # None where only a replica or a lease is left of it
     name: str
@@ -26,6 +27,7 @@ class Stats:
     updates: int
     evictions: int
     build_seconds: float
+    building: int  # builds and updates that are under way
 
 
 class Registry:
@@ -38,17 +40,18 @@ class Registry:
     def clear(self, device: devices.Where | None = None) -> None:
         """Release every resource's plans, on one device or on all."""
         only = None if device is None else devices.resolve(device, "devres.registry.clear")
-        disposal.clear(all_shelves(only))
+        cache.clear(all_shelves(only))
 
     def budget(self, device: devices.Where) -> int | None:
         """The bytes that plans may hold on a device, or None for no limit."""
-        return eviction.budgets.get(devices.resolve(device, "devres.registry.budget"))
+        allowed = cache.budget_of(devices.resolve(device, "devres.registry.budget")).allowed
+        return None if allowed == cache.NO_LIMIT else allowed
 
     def set_budget(self, device: devices.Where, nbytes: float | None) -> None:
         """Evict the least recently used idle plans while those on `device` exceed `nbytes`."""
         device = devices.resolve(device, "devres.registry.set_budget")
         if nbytes is None:
-            eviction.budgets.pop(device, None)
+            cache.budget_of(device).allowed = cache.NO_LIMIT
             return
         is_number = isinstance(nbytes, numbers.Real) and not isinstance(nbytes, bool)
         if not (is_number and 0 <= nbytes < math.inf):
@@ -56,8 +59,8 @@ class Registry:
                 f"devres.registry.set_budget: the budget is {nbytes!r}. "
                 "Give a number of bytes, 0 or more, or None for no limit."
             )
-        eviction.budgets[device] = int(nbytes)
-        eviction.enforce_budget(device)
+        cache.budget_of(device).allowed = min(int(nbytes), cache.NO_LIMIT)
+        cache.enforce_budget(device)
 
     def __repr__(self) -> str:
         records = sorted(self.stats(), key=lambda s: (s.name, s.device.type, s.device.index or 0))
@@ -70,18 +73,29 @@ class Registry:
             )
             for row in rows
         ]
-        budgets = eviction.budgets.copy().items()
-        return "\n".join(lines + [f"budget on {device}: {_size(n)}" for device, n in budgets])
+        for device, budget in cache.budgets.copy().items():
+            if budget.allowed != cache.NO_LIMIT:
+                lines.append(f"budget on {device}: {_size(budget.allowed)}")
+        return "\n".join(lines)
 
 
 _COUNTS = ("hits", "builds", "updates", "evictions")
-_HEADINGS = ("resource", "device", "plans", "leased", "nbytes", *_COUNTS, "build_seconds")
+_HEADINGS = (
+    "resource",
+    "device",
+    "plans",
+    "leased",
+    "nbytes",
+    *_COUNTS,
+    "build_seconds",
+    "building",
+)
 
 
 def _row(stats: Stats) -> tuple[str, ...]:
     counts = (getattr(stats, name) for name in _COUNTS)
     cells = stats.name, stats.device, stats.plans, stats.leased, _size(stats.nbytes), *counts
-    return *map(str, cells), f"{stats.build_seconds:.3f}"
+    return *map(str, cells), f"{stats.build_seconds:.3f}", str(stats.building)
 
 
 def _size(nbytes: int) -> str:
@@ -94,7 +108,7 @@ def _size(nbytes: int) -> str:
 def _stats(shelf: Shelf) -> Stats:
     entries = shelf.with_plans()
     return Stats(
-        resource=shelf.owner() if shelf.owner else None,
+        resource=cast(DeviceResource | None, shelf.owner and shelf.owner()),
         name=shelf.name,
         device=shelf.device,
         plans=len(entries),
@@ -105,6 +119,7 @@ def _stats(shelf: Shelf) -> Stats:
         updates=shelf.updates,
         evictions=shelf.evictions,
         build_seconds=shelf.build_seconds,
+        building=sum(entry.is_building for entry in shelf.entries.copy()),
     )
 
 

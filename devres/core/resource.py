@@ -1,26 +1,38 @@
 """The class that users derive from."""
 
-from collections.abc import Callable
+import itertools
+import reprlib
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from devres._native import Lookup
+from devres._native import Lease, Lookup
 from devres._torch import ObservedModule
-from devres.core import devices, disposal, eviction, freezing, keys, lookup, moving
-from devres.core.cache import Cache
+from devres.core import cache, devices, miss, state
+from devres.core.cache import Cache, Entry
+from devres.core.key import Check, Inputs, thaw_for_reading
 
-Plan = TypeVar("Plan")
+if TYPE_CHECKING:  # so that a subclass need not name the type of its plans
+    import typing_extensions
+
+    Plan = typing_extensions.TypeVar("Plan", default=Any)
+else:
+    Plan = TypeVar("Plan")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-# State like any other, replaced whenever an assignment could hide an edit.
-_REVISION = "_devres_revision"
+_DEFAULTS = {
+    "shareable": False,
+    "source_check": "content",
+    "max_plans": 16,
+    "depends_on": None,
+    "scope": "instance",
+}
 
 
 def does_nothing(method: Method) -> Method:
-    """Marks a default, which `disposal.overrides` tells from a subclass's own method."""
+    """Marks a default, which `cache.overrides` tells from a subclass's own method."""
     vars(method)["does_nothing"] = True
     return method
 
@@ -43,22 +55,30 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
         source_check: "content" compares tensors bit by bit. "version" is your promise that the same
             tensor at the same version is unchanged, which saves the comparison.
         max_plans: Idle plans kept per device; the least recently used goes first.
+        depends_on: None, or the names of the only attributes that plans depend on. The frozen view
+            lacks the others.
+        scope: "process" lets all resources of this class whose state is equal share their plans,
+            which then outlive them.
     """
 
     shareable: bool = False
     source_check: Literal["content", "version"] = "content"
     max_plans: int = 16
+    depends_on: tuple[str, ...] | None = None
+    scope: Literal["instance", "process"] = "instance"
 
     # For devres's own subclasses.
     _not_state: tuple[str, ...] = ()  # attributes that the frozen view has, but no plan depends on
     _always_state: tuple[str, ...] = ()  # state, even where `depends_on` omits them
     _recurring_nbytes: int = 0  # room for plans that recur, beyond the default `max_plans`
+    _max_plans_name: str | None = None  # how a user reaches that setting, for the warning
+    _expects_edits: bool = False  # whether to stay quiet when edits keep causing builds
 
     def __init__(self) -> None:
         super().__init__()
-        lookup.cache_of(self)
+        miss.cache_of(self)
 
-    def build(self, device: torch.device, *args: Any) -> Any:
+    def build(self, device: torch.device, *args: Any, **kwargs: Any) -> Plan:
         """Make and return a plan for `device`, given the arguments of `use`."""
         raise NotImplementedError(
             f"{type(self).__name__} has no build(). "
@@ -66,57 +86,77 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
         )
 
     @does_nothing
-    def destroy(self, plan: Any) -> None:
+    def destroy(self, plan: Plan) -> None:
         """Free a plan. Called once, when no lease holds it and its queued work is done."""
 
     @does_nothing
-    def update(self, plan: Any, device: torch.device, *args: Any) -> bool:
+    def update(self, plan: Plan, device: torch.device, *args: Any, **kwargs: Any) -> bool:
         """Point an idle plan at new values of the same shapes and return True, or decline."""
         return False
 
-    def plan_nbytes(self, plan: Any) -> int:
+    def plan_nbytes(self, plan: Plan) -> int:
         """The plan's size, for the budget."""
         return 0
 
     def is_out_of_memory(self, error: Exception) -> bool:
         """Recognise a library's own way of saying so. torch's and Python's always count."""
-        return eviction.is_out_of_memory(error)
+        return cache.is_out_of_memory(error)
 
-    if TYPE_CHECKING:  # lets a subclass name its arguments
-        build: Callable[..., Any]  # type: ignore[no-redef]
-        update: Callable[..., bool]  # type: ignore[no-redef]
+    if TYPE_CHECKING:  # the extension defines these
+
+        def use(self, where: devices.Where, /, *args: Any, **kwargs: Any) -> Lease[Plan]: ...
+        def get(self, where: devices.Where, /, *args: Any, **kwargs: Any) -> Plan: ...
 
     def clear(self, device: devices.Where | None = None) -> None:
         """Release the plans on one device, or on all. A leased plan goes when its `with` ends."""
         only = None if device is None else devices.resolve(device, type(self).__name__)
-        disposal.clear(lookup.cache_of(self).shelves(only))
+        cache.release(self._entries(only))
+        cache.sweep()
 
     @property
     def plan_devices(self) -> set[torch.device]:
         """The devices that hold a plan."""
-        return {shelf.device for shelf in lookup.cache_of(self).shelves() if shelf.with_plans()}
+        return {entry.shelf.device for entry in self._entries() if entry.plan is not None}
+
+    def _entries(self, device: torch.device | None = None) -> list[Entry]:
+        """Of a shared shelf, those that this resource built or could use."""
+        own, home = miss.cache_of(self), miss.home_cache(self)
+        entries = [entry for shelf in home.shelves(device) for entry in shelf.entries.copy()]
+        if home is own or self.scope == "instance":
+            return entries
+        inputs = Inputs(self, (), {})
+        return [e for e in entries if e.key.maker is own or inputs.match(e.key, Check.STATE)]
+
+    def _family(self) -> Hashable:
+        """Under `scope = "process"`, resources of one family share shelves, and so `max_plans`."""
+        return type(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._refuse_if_frozen(name)
-        lookup.check_setting(self, name, value)
+        if name in miss.SETTINGS:
+            miss.check_setting(self, name, value)
+        is_leaving = name == "scope" and value != self.scope
         super().__setattr__(name, value)
-        cache = vars(self).get(keys.CACHE)
-        if not isinstance(cache, Cache) or not cache.routes:
+        own = vars(self).get(state.CACHE)
+        if not isinstance(own, Cache) or not own.routes or name == "__dict__":  # as in a replica
             return
-        if name in ("max_plans", "source_check"):
-            for shelf in lookup.read_settings(self).shelves():
-                eviction.enforce_limits(shelf)
-        elif name not in (*freezing.NOT_STATE, *self._not_state, "__dict__"):
-            cache.allows_get = False
-            if _hides_edits(value):
-                vars(self)[_REVISION] = object()
+        if is_leaving:
+            vars(self)[state.CACHE] = Cache(self)
+        elif name in ("max_plans", "source_check"):
+            for shelf in own.shelves():
+                miss.read_settings(self, shelf, may_lower=name == "max_plans")
+                cache.enforce_limits(shelf)
+        else:
+            own.allows_get = False
+            if state.is_state(self, name) and state.may_hide_edits(self, value):
+                vars(self)[state.REVISION] = name, object()
 
     def __delattr__(self, name: str) -> None:
         self._refuse_if_frozen(name)
         super().__delattr__(name)
 
     def _refuse_if_frozen(self, name: str) -> None:
-        if lookup.is_frozen(self):
+        if state.is_frozen(self):
             raise AttributeError(
                 f"{type(self).__name__}: cannot change self.{name} in build(), update() or "
                 "destroy(), which run on a frozen view, once for each plan. "
@@ -124,24 +164,78 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
             )
 
     def _before_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
-        moving.before_conversion(self, lookup.cache_of(self), convert)
+        """Release the plans that `.to()` leaves behind. No result depends on this."""
+        own = miss.cache_of(self)
+        try:
+            # torch does not say where a conversion leads, so it is tried on an empty tensor.
+            with torch.no_grad():
+                probe = torch.empty(0, dtype=torch.float32, device=_present_device(self, own))
+                result = convert(probe)
+        except (RuntimeError, TypeError):  # as from the meta device; torch words the real error
+            return
+        if result is probe:
+            return
+        # A conversion can change values while keeping a parameter's identity, version and address.
+        for shelf in own.shelves():
+            for entry in shelf.live():
+                for snapshot in entry.key.snapshots:
+                    snapshot.forget_stamps()
+        if result.device != probe.device:
+            own.home = result.device
+            left = [s for s in own.shelves() if s.device != result.device and not s.is_shared]
+            cache.clear(left, keep_captured=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        state.pop(keys.CACHE, None)
-        state.pop(_REVISION, None)
-        return state
+        attributes = super().__getstate__()
+        for name in state.CACHE, state.REVISION, state.FROZEN, state.STAND_INS:
+            attributes.pop(name, None)
+        return attributes
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        vars(self)[keys.CACHE] = Cache(self)
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        vars(self)[state.CACHE] = Cache(self)
+
+    def extra_repr(self) -> str:
+        plain = state.plain_state(self).items()
+        shown = [(name, value) for name, value in plain if name[0] != "_" and name not in _DEFAULTS]
+        return ", ".join(f"{name}={_brief(value)}" for name, value in shown)
+
+    def __repr__(self) -> str:
+        """Adds devres's settings, where they are not the defaults, and the plans on each device."""
+        settings = {name: getattr(self, name) for name in _DEFAULTS}
+        words = [
+            f"{name}={value!r}" for name, value in settings.items() if value != _DEFAULTS[name]
+        ]
+        places = sorted(str(e.shelf.device) for e in self._entries() if e.plan is not None)
+        counts = [f"{len([*plans])} on {place}" for place, plans in itertools.groupby(places)]
+        words.append(f"plans=[{', '.join(counts)}]")
+        head, newline, rest = super().__repr__().partition("\n")
+        if newline:
+            return f"{head}\n  {', '.join(words)}\n{rest}"
+        return f"{head[:-1]}{'' if head.endswith('()') else ', '}{', '.join(words)})"
 
 
-def _hides_edits(value: object) -> bool:
-    """Whether it is compared by identity, though it may have changed, as in `self.sizes += [1]`."""
-    if isinstance(value, tuple):
-        return any(map(_hides_edits, value))
-    if isinstance(value, Tensor | np.ndarray | nn.Module) or callable(value):
-        return False
-    hasher = type(value).__hash__
-    return hasher is None or (hasher is object.__hash__ and hasattr(value, "__dict__"))
+def _present_device(resource: nn.Module, own: Cache) -> torch.device:
+    """Where the resource is now. Under DataParallel it has plans on other devices as well."""
+    for tensor in itertools.chain(resource.parameters(), resource.buffers()):
+        return tensor.device
+    used = [shelf.device for shelf in own.shelves() if shelf.with_plans()]
+    if own.home is not None and (own.home in used or not used):
+        return own.home
+    return min(used, key=lambda d: -1 if d.index is None else d.index, default=devices.HOST)
+
+
+def _brief(value: Any) -> str:
+    if hasattr(type(value), "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype}{list(value.shape)}"
+    return " ".join(reprlib.repr(value).split())
+
+
+def view_of(lease: Lease[Any]) -> Any:
+    """The frozen `self` that built the plan which this thread holds through the lease."""
+    return lease._entry.frozen.inputs.resource
+
+
+def frozen_inputs(lease: Lease[Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """A frozen view, arguments and keywords over the lease's own snapshots. Never write to them."""
+    return thaw_for_reading(lease._key)

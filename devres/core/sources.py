@@ -3,6 +3,7 @@
 The extension compares what it can reach directly; the rest comes to `same_contents`.
 """
 
+import weakref
 import zlib
 from typing import Any, TypeAlias
 
@@ -14,7 +15,9 @@ from devres import _torch
 from devres.core import devices
 
 Source: TypeAlias = Tensor | np.ndarray
+SOURCE_TYPES = (Tensor, np.ndarray)
 
+_SAMPLES = 61  # a prime, so that the sample does not stay in one column
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -34,6 +37,12 @@ def why_unusable(source: Source) -> str | None:
             "is batched by torch.vmap or wrapped by a like transform, and a plan has one value "
             "for it. Loop over the batch instead"
         )
+    if _torch.is_placeholder(tensor):
+        return (
+            "has no values while torch.export or torch.compile traces the model, and a plan cannot "
+            "be part of a graph. Derive from devres.LinearOperator, or put the `with` block inside "
+            "a torch.library.custom_op"
+        )
     if _torch.redefines_operations(tensor):
         return (
             f"is a {type(tensor).__name__}, which does not hold its values itself. Pass a plain "
@@ -52,22 +61,34 @@ def why_unusable(source: Source) -> str | None:
 
 
 def copy_to(source: Source, device: torch.device) -> Source:
-    """A private, contiguous copy. Arrays stay on the host. Call it under `plain_execution`."""
+    """A private, contiguous copy. Call it under `plain_execution`.
+
+    Arrays stay on the host, and so does double precision if the device has none.
+    """
     if isinstance(source, np.ndarray):
-        return np.array(source, order="C")
+        return np.array(source, order="C", subok=_array_type(source) is not np.ndarray)
     tensor = _logical(source)
+    if tensor.dtype in (torch.float64, torch.complex128) and not devices.has_float64(device):
+        device = devices.HOST
     packing = torch.contiguous_format if tensor.layout == torch.strided else torch.preserve_format
-    return tensor.to(device, copy=True, memory_format=packing).data  # `.data` starts at version 0
+    return tensor.to(device, copy=True, memory_format=packing)
 
 
-def alias(copy: Source) -> Source:
-    """The same memory behind a second object, which reshaping the first cannot reach."""
-    return copy.view() if isinstance(copy, np.ndarray) else copy.detach()
+def _array_type(array: np.ndarray) -> type:
+    """A subclass such as `np.matrix` changes what operations mean. A mapped file does not."""
+    return np.ndarray if isinstance(array, np.memmap) else type(array)
 
 
-def was_written(copy: Source) -> bool:
-    """Whether a torch operation has edited a result of `copy_to`."""
-    return isinstance(copy, Tensor) and _torch.version_of(copy) != 0
+def watch_memory(source: Source) -> "weakref.ref[Any] | None":
+    """A reference that dies with the source and its views, none of which it keeps alive."""
+    if isinstance(source, np.ndarray):
+        return weakref.ref(source.base if isinstance(source.base, np.ndarray) else source)
+    tensor = _torch.unwrap_gradient_tracking(source)
+    return weakref.ref(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+
+
+def nbytes(copy: Source) -> int:
+    return copy.nbytes if isinstance(copy, np.ndarray) else sum(p.nbytes for p in _parts(copy))
 
 
 @_torch.never_compiled
@@ -79,24 +100,41 @@ def same_contents(copy: Source, source: object, layout_only: bool = False) -> bo
     if source.dtype != copy.dtype or source.shape != copy.shape:
         return False
     if isinstance(copy, np.ndarray):
-        return layout_only or copy.tobytes() == source.tobytes()
+        is_alike = _array_type(source) is type(copy) and _notes_on(source) == _notes_on(copy)
+        return is_alike and (layout_only or copy.tobytes() == source.tobytes())
     if layout_only or source.layout != copy.layout:
         return source.layout == copy.layout
     with _torch.outside_transforms():
-        return all(
-            torch.equal(_bits(ours), _bits(theirs.to(ours.device)))
-            for ours, theirs in zip(_parts(copy), _parts(_logical(source)), strict=True)
-        )
+        pairs = [*zip(_parts(copy), _parts(_logical(source)), strict=True)]
+        try:
+            return all(torch.equal(_bits(a), _bits(b.to(a.device))) for a, b in pairs)
+        except torch.OutOfMemoryError:  # a full device must not turn a lookup into an error
+            return all(torch.equal(_bits(a.cpu()), _bits(b.cpu())) for a, b in pairs)
+
+
+def _notes_on(array: np.ndarray) -> str:
+    """What a subclass keeps beside the numbers, such as their unit."""
+    return "" if _array_type(array) is np.ndarray else repr(getattr(array, "__dict__", None))
+
+
+def sample_hash(source: Source) -> int:
+    """The same for equal sources, from a few of their values. Call it under `plain_execution`."""
+    if why_unusable(source) or 0 in source.shape:
+        return 0
+    if isinstance(source, np.ndarray):
+        sample = np.asarray(source).flat[:: max(1, source.size // _SAMPLES)].tobytes()
+    else:
+        values = _parts(_logical(source))[-1].flatten()
+        sample = _bits(values[:: max(1, len(values) // _SAMPLES)].cpu()).numpy().tobytes()
+    return hash((source.shape, sample))
 
 
 def checksum(copy: Source) -> int:
-    """Tells most contents apart, moving only a sample off the device. Never used for a hit."""
+    """Tells apart most contents that `sample_hash` does not. Call it under `plain_execution`."""
     if isinstance(copy, np.ndarray):
-        return zlib.crc32(copy.tobytes())
-    with devices.plain_execution(copy.device):
-        bits = _bits(_parts(copy)[-1]).flatten()
-        sample = bits[:: max(1, len(bits) // 64)]
-        return hash((copy.shape, bits.sum(dtype=bits.dtype).item(), *sample.tolist()))
+        return zlib.crc32(np.asarray(copy).reshape(-1).view(np.uint8).data)
+    bits = _bits(_parts(copy)[-1])
+    return int(bits.sum(dtype=bits.dtype))
 
 
 def _logical(tensor: Tensor) -> Tensor:

@@ -43,8 +43,9 @@ def freed(offset=0):
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: [1], TypeError, "unhashable list. Pass a tuple"),
-        (lambda: (1, {}), TypeError, "unhashable dict. Pass a tuple"),
+        (bytearray, TypeError, "unhashable bytearray.*Pass a tuple"),
+        (lambda: (1, {"a": [bytearray()]}), TypeError, r"\[1\]\['a'\]\[0\] is an unhashable"),
+        (lambda: [nn.ReLU()], TypeError, "is a module.*Pass the tensor"),
         (nn.ReLU, TypeError, "is a module.*Pass the tensor"),
         (lambda: (nn.ReLU().forward,), TypeError, "bound to one.*Pass the tensor"),
         (lambda: torch.ones(4, device="meta"), ValueError, "meta device.*to_empty"),
@@ -59,7 +60,7 @@ def test_an_unusable_argument(make, error, message):
     resource = Recorder()
     for earlier in (1, torch.ones(4), np.ones(4)):  # the comparisons must cope too
         plan_of(resource, "cpu", 0, earlier)
-    with pytest.raises(error, match=f"Recorder: argument 2 .*{message}"):
+    with pytest.raises(error, match=f"Recorder: argument 2.*{message}"):
         resource.use("cpu", 0, make())
 
 

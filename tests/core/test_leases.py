@@ -78,7 +78,7 @@ def test_a_kept_lease_means_the_values_it_was_made_with(upset, devices):
         resource.clear()
     else:
         del resource
-    assert built[0].destroyed == 1
+    assert built[0].destroyed == (upset != "edit")
     with lease as plan:
         assert plan.source.tolist() == [1, 1] and plan.args[0] == 1 and plan.device.type == "cpu"
     assert plan.destroyed == (upset == "delete")
@@ -134,16 +134,16 @@ def test_writing_into_a_snapshot_reaches_neither_source_nor_lease(writer):
         assert plan["seen"] == 1
 
 
-def test_a_lease_whose_plan_overwrote_its_snapshot_refuses_to_rebuild():
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+def test_a_plan_that_overwrites_its_source_changes_no_lease_and_no_lookup(make):
     resource = lending(lambda self, device, values: values)
-    lease = resource.use("cpu", torch.ones(1))
+    lease = resource.use("cpu", make(1))
     with lease as plan:
-        plan.add_(1)
-    assert plan_of(resource, "cpu", torch.tensor([2.0])) is not plan
+        plan += 1
+    assert plan_of(resource, "cpu", 2 * make(1)) is not plan
     resource.clear()
-    with pytest.raises(RuntimeError, match="clone the tensors"), lease:
-        pass
-    assert plan_of(resource, "cpu", torch.ones(1)) == 1
+    with lease as rebuilt:
+        assert rebuilt == 1
 
 
 def test_methods_run_on_private_snapshots_with_every_mode_off(devices):
@@ -193,7 +193,7 @@ def test_a_snapshot_lives_as_long_as_its_plan(devices):
     before = torch.accelerator.memory_allocated(devices[0])
     resource = lending(lambda self, device, values: values.data_ptr())
     plan_of(resource, devices[0], torch.ones(100))
-    assert torch.accelerator.memory_allocated(devices[0]) == before + 400
+    assert torch.accelerator.memory_allocated(devices[0]) == before + 2 * 400
     resource.clear()
     assert torch.accelerator.memory_allocated(devices[0]) == before
 

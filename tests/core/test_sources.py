@@ -287,11 +287,11 @@ def test_a_source_is_not_kept_alive(devices):
     assert torch.accelerator.memory_allocated(devices[0]) == before
 
 
-def test_an_entry_keeps_one_snapshot(devices):
+def test_an_entry_keeps_two_copies_of_a_source(devices):
     before, source = torch.accelerator.memory_allocated(devices[0]), torch.ones(1000)
     resource = lending(lambda self, device, snapshot: snapshot)
     plan_of(resource, devices[0], source)
-    assert torch.accelerator.memory_allocated(devices[0]) - before == source.nbytes
+    assert torch.accelerator.memory_allocated(devices[0]) - before == 2 * source.nbytes
 
 
 def test_update_serves_new_values_of_the_same_shapes_only():

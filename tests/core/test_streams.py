@@ -2,7 +2,7 @@
 
 import torch
 
-from devres.testing.stream_log import stream_log
+from devres.testing.simulation.probes import stream_log
 from tests.core.plans import Recorder, plan_of
 
 

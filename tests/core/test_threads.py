@@ -1,13 +1,13 @@
 """Races, provoked with barriers."""
 
+import contextlib
 import threading
 
 import pytest
 import torch
 
 import devres
-from devres.core import lending as lending_module
-from devres.core import sources
+from devres.core import miss, sources
 from tests.core.plans import Recorder, plan_of, stats_of
 from tests.support import run_together
 
@@ -15,15 +15,15 @@ from tests.support import run_together
 @pytest.fixture
 def seven_waiting(monkeypatch):
     """A barrier that a build passes once seven other threads are waiting for it."""
-    barrier, wait, arrived = threading.Barrier(8), lending_module._wait_for_build, set()
+    barrier, wait, arrived = threading.Barrier(8), miss._wait_for_build, set()
 
-    def announce_and_wait(shelf, entry):
+    def announce_and_wait(entry):
         if threading.get_ident() not in arrived and len(arrived) < 7:
             arrived.add(threading.get_ident())
             barrier.wait(30)
-        return wait(shelf, entry)
+        return wait(entry)
 
-    monkeypatch.setattr(lending_module, "_wait_for_build", announce_and_wait)
+    monkeypatch.setattr(miss, "_wait_for_build", announce_and_wait)
     return barrier
 
 
@@ -172,12 +172,11 @@ def test_an_update_does_not_reach_a_comparison_with_the_old_snapshot(monkeypatch
 def test_an_update_does_not_reach_a_build_from_the_old_snapshot(monkeypatch):
     resource, source = InPlace(), torch.ones(1)
     lease = resource.use("cpu", source)
-    with lease:
-        first = resource.use("cpu", source)
-    first.__enter__()
+    first = contextlib.ExitStack()
+    first.enter_context(resource.use("cpu", source))
 
     def return_and_update():
-        first.__exit__(None, None, None)
+        first.close()
         plan_of(resource, "cpu", source.fill_(2))
 
     overtake(monkeypatch, "copy_to", return_and_update)

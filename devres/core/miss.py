@@ -1,0 +1,549 @@
+"""All of a lookup that is not a hit, in the order in which it happens.
+
+`use` calls `find_shelf` and `find_key`, which freezes a key and releases the plans that it
+outdates. The `with` calls `lend`, which waits for an equal plan, updates an old one or builds.
+Importing this module hands those functions to the extension. cache.py argues why none needs a lock.
+"""
+
+import logging
+import operator
+import sys
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from devres import _native, _torch
+from devres._native import Lease
+from devres.core import cache, cuda_compare, devices, sources, state, thrashing
+from devres.core import key as keys
+from devres.core.cache import Cache, Entry, Group, Shelf, Stage, logger
+from devres.core.key import Check, Inputs, Key, Snapshot
+
+_MOST_SEARCHED = 32  # of the idle plans, for one that belongs to an earlier step
+
+
+# The resource's cache, its settings, and the shelf for a device
+
+
+def cache_of(resource: Any) -> Cache:
+    attributes = vars(resource)
+    if _torch.MODULES not in attributes:
+        raise RuntimeError(
+            f"{type(resource).__name__} is not initialised. "
+            "Call super().__init__() at the start of its __init__."
+        )
+    found = attributes.get(state.CACHE) or attributes.setdefault(state.CACHE, Cache(resource))
+    # A frozen view may outlive its resource. Its plans then last for one `with`.
+    return (found() or Cache()) if isinstance(found, weakref.ref) else found
+
+
+def home_cache(resource: Any) -> Cache:
+    """The cache that owns the resource's shelves."""
+    own = cache_of(resource)
+    return cache.shared_cache(resource._family()) if resource.scope == "process" else own
+
+
+# For each setting, its test and the repair.
+SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "source_check": (lambda value: value in ("content", "version"), "'content' or 'version'"),
+    "scope": (lambda value: value in ("instance", "process"), "'instance' or 'process'"),
+    "max_plans": (
+        lambda value: isinstance(value, int | np.integer) and bool(value >= 0),
+        "a whole number, 0 or more",
+    ),
+    "depends_on": (
+        lambda value: (
+            value is None
+            or isinstance(value, tuple | list)
+            and all(isinstance(name, str) and "." not in name for name in value)
+        ),
+        "None, or a tuple of the names of its own attributes, such as ('points',)",
+    ),
+}
+
+
+def check_setting(resource: object, name: str, value: object) -> None:
+    is_valid, repair = SETTINGS[name]
+    if not is_valid(value):
+        raise ValueError(f"{type(resource).__name__}.{name} is {value!r}. Set it to {repair}.")
+
+
+def read_settings(resource: Any, shelf: Shelf, may_lower: bool) -> None:
+    """Copy the settings to where a hit, or a lease without its resource, can find them."""
+    cache_of(resource).trusts_versions = resource.source_check == "version"
+    limit = shelf.max_plans
+    if may_lower or limit.allowed == cache.NO_LIMIT or resource.max_plans > limit.allowed:
+        limit.allowed = min(int(resource.max_plans), cache.NO_LIMIT)
+    shelf.recurring_room = 0 if "max_plans" in vars(resource) else resource._recurring_nbytes
+    if not shelf.recurring_room:
+        while shelf.recurring:
+            shelf.recurring.popitem()[0].set_recurring(False)
+
+
+@_torch.never_compiled
+def find_shelf(resource: Any, where: object) -> Shelf:
+    own = cache_of(resource)
+    device = devices.resolve(where, type(resource).__name__)
+    if (shelf := own.routes.get(device)) is None:
+        for name in SETTINGS:
+            check_setting(resource, name, getattr(resource, name))
+        home = home_cache(resource)
+        if (shelf := home.routes.get(device)) is None:
+            history = thrashing.History(resource, device, home.warned)
+            shelf = home.routes.setdefault(device, Shelf(cache.budget_of(device), device, history))
+        shelf.owner, shelf.is_shared = own.owner, resource.scope == "process"
+        read_settings(resource, shelf, may_lower=False)
+        shelf = own.routes.setdefault(device, shelf)
+    if isinstance(where, str) and where == str(device):
+        own.routes[where] = shelf
+    return shelf
+
+
+# `use`: the key
+
+
+@_torch.never_compiled
+def find_key(resource: Any, shelf: Shelf, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
+    inputs, device = Inputs(resource, args, kwargs), shelf.device
+    if devices.is_capturing(device):
+        return _find_key_during_capture(shelf, inputs)
+    is_live = not state.is_frozen(resource)  # a view may itself be the outdated one
+    if is_live:
+        for name in SETTINGS:  # the class's may have changed
+            check_setting(resource, name, getattr(resource, name))
+        read_settings(resource, shelf, may_lower=not shelf.is_shared)
+
+    with devices.plain_execution(device):
+        if shelf.is_cuda:
+            cuda_compare.prepare_device(device)
+        digest = cache.retry_if_out_of_memory(lambda: keys.digest_of(inputs), device)
+        if len(shelf.entries) > shelf.reach:  # the extension has not seen them all
+            for entry in [*shelf.by_digest.get(digest, ())]:
+                if entry.stage <= Stage.READY and inputs.match(entry.key, Check.CONTENT):
+                    return entry.key
+        key = cache.retry_if_out_of_memory(lambda: keys.freeze(inputs, digest, device), device)
+
+    if is_live and shelf.is_shared:
+        _note_change_of_shared(shelf, inputs, key)
+    elif is_live:
+        # Each replica looks after its own device, where it may be able to update.
+        for other in [] if _torch.is_replica(resource) else cache_of(resource).shelves():
+            if other is not shelf:
+                for entry in _edited(other, resource, key):
+                    entry.leave_groups()
+                    cache.release_when_idle(entry)
+        _release_outdated(shelf, inputs, key)
+    return key
+
+
+def _release_outdated(shelf: Shelf, inputs: Inputs, key: Key) -> None:
+    edited = _edited(shelf, inputs.resource, key)
+    has_idle_spare = False
+    for entry in edited or _of_earlier_steps(shelf, inputs):
+        entry.leave_groups()
+        # One plan of the right shapes stays for the coming `with` to update. So do those that a
+        # pending backward pass keeps, which will be free by a later step.
+        is_wanted = entry.keepers or (entry.is_idle and not has_idle_spare)
+        if is_wanted and _can_update(entry, inputs):
+            shelf.spares[entry], has_idle_spare = None, has_idle_spare or entry.is_idle
+        else:
+            cache.release_when_idle(entry)
+    if edited:
+        shelf.history.note_edit(next(reversed(edited)).key, key)
+
+
+def _edited(shelf: Shelf, resource: nn.Module, key: Key) -> dict[Entry, None]:
+    """The entries for an earlier state of the resource, or for earlier contents of a source."""
+    groups: list[Group] = []
+    # The state of a twin says nothing of the resource's own tensors under the same names.
+    for label in [*shelf.stand_ins]:
+        if label >= key.stand_ins:
+            groups += [g for g in shelf.groups.get(label, ()) if not _has_state(g, resource)]
+    for snapshot in key.snapshots:
+        groups += [g for g in shelf.groups.get(id(snapshot.origin), ()) if not _holds(g, snapshot)]
+    return {entry: None for group in groups for entry in [*group] if not entry.captured}
+
+
+def _has_state(group: Group, resource: nn.Module) -> bool:
+    entry, _ = _first(group)
+    return entry is not None and _native.matches(entry.key, Check.STATE, resource)
+
+
+def _holds(group: Group, snapshot: Snapshot) -> bool:
+    _, theirs = _first(group)
+    return theirs is not None and _native.node_matches(theirs, snapshot.value)
+
+
+def _first(group: Group) -> tuple[Entry | None, Snapshot | None]:
+    try:
+        return next(reversed(group.items()))
+    except (StopIteration, RuntimeError):  # another thread has emptied or changed it
+        return _first(group) if group else (None, None)
+
+
+def _of_earlier_steps(shelf: Shelf, inputs: Inputs) -> list[Entry]:
+    """Idle plans for tensors that are gone, and that the new plan most likely succeeds.
+
+    What is computed from parameters is a new tensor in each training step. No edit is ever seen, so
+    without this each step would leave a plan behind.
+    """
+    idle: list[Entry] = shelf.max_plans.oldest(_MOST_SEARCHED)
+    for entry in idle:
+        is_orphan = any(s.computed and s.computed() is None for s in entry.key.passed)
+        if is_orphan and inputs.match(entry.key, Check.LAYOUT):
+            return [entry]
+    # Without gradients, nothing tells such a tensor from a temporary whose values will recur. So
+    # these plans go only once experience says that they do not, or if they take too much room.
+    found = [entry for entry in idle if thrashing.is_abandoned(entry.key)]
+    if not 0 < shelf.recurring_room < sum(entry.nbytes for entry in found[:-1]):
+        is_streaming = shelf.history.is_streaming
+        found = [entry for entry in found if is_streaming and inputs.match(entry.key, Check.LAYOUT)]
+    for entry in found:
+        shelf.history.note_eviction(entry.key, entry.last_used, shelf.max_plans.allowed)
+    return found
+
+
+def _note_change_of_shared(shelf: Shelf, inputs: Inputs, key: Key) -> None:
+    """Nothing is released, since other resources may still have the earlier state."""
+    own = cache_of(inputs.resource)
+    for entry in reversed(shelf.entries[-_MOST_SEARCHED:]):
+        if entry.key.maker is own:
+            return shelf.history.note_edit(entry.key, key)
+
+
+def _can_update(entry: Entry, inputs: Inputs) -> bool:
+    return (
+        cache.overrides(inputs.resource, "update")
+        and (entry.shareable or entry.serves(devices.current_stream(entry.shelf.device)))
+        and inputs.match(entry.key, Check.LAYOUT)
+    )
+
+
+# `with`: the plan
+
+
+@_torch.never_compiled
+def lend(lease: Lease[Any]) -> object:
+    """Return a plan that `lease` holds. On any error the extension gives back what was taken."""
+    shelf: Shelf = lease._shelf
+    stream = devices.current_stream(shelf.device)
+    if devices.is_capturing(shelf.device):
+        return _lend_during_capture(lease, stream)
+    cache.sweep(shelf)
+
+    entry = Entry(shelf, lease._key, lease._key.digest)
+    if stream is not None:
+        entry.streams[devices.handle_of(stream)] = stream
+    lease._take(entry)
+    earlier: list[Entry] = entry.enqueue()
+    if shelf.closed:
+        entry.retire()
+
+    inputs = keys.thaw(entry.key)
+    for other in earlier:
+        if other.stage > Stage.READY:
+            continue
+        if other.key is not entry.key and not inputs.match(other.key, Check.QUIET):
+            continue
+        entry.key = lease._key = other.key  # so that the extension finds all of them next time
+        if other.shareable and not _wait_for_build(other):
+            break
+        if (other.shareable or other.serves(stream)) and lease._take(other):
+            lease._give_back(entry)
+            if stream is not None and not other.serves(stream):
+                assert other.built is not None
+                stream.wait_event(other.built)
+                other.streams[devices.handle_of(stream)] = stream
+            return other.plan
+
+    if not shelf.is_shared:
+        _join_groups(entry, inputs.resource)
+    _fill(entry, inputs, stream)
+    return entry.plan
+
+
+def _wait_for_build(entry: Entry) -> bool:
+    """False if this thread must not wait, because it has re-entered from the entry's own lookup."""
+    if entry.stage == Stage.BUILDING and entry.thread == threading.get_ident():
+        if entry.frozen is None or entry.plan is not None:
+            return False
+        raise RuntimeError(
+            f"{entry}: build() asks for the very plan that it is building. "
+            "Let it use other arguments, or another resource."
+        )
+    while entry.stage == Stage.BUILDING:
+        entry.settled.wait(0.1)  # Ctrl-C may have kept the builder from signalling
+    return True
+
+
+def _join_groups(entry: Entry, view: nn.Module) -> None:
+    labels: dict[Hashable, Snapshot | None] = {entry.key.stand_ins: None}
+    labels |= {id(snapshot.origin): snapshot for snapshot in entry.key.passed}
+    entry.shelf.stand_ins.add(entry.key.stand_ins)
+    for label, snapshot in labels.items():
+        groups = entry.shelf.groups.setdefault(label, [])
+        equal = (g for g in groups if (_holds(g, snapshot) if snapshot else _has_state(g, view)))
+        if (group := next(equal, None)) is None:
+            groups.append(group := {entry: snapshot})
+        entry.groups.append((label, group))
+        group[entry] = snapshot
+
+
+def _fill(entry: Entry, inputs: Inputs, stream: torch.Stream | None) -> None:
+    """If this raises, the lease gives the entry back, which destroys whatever it holds by then."""
+    shelf, started = entry.shelf, time.perf_counter()
+    is_logged = logger.isEnabledFor(logging.DEBUG)
+    neighbour = next((e.key for e in reversed(shelf.entries[-2:]) if e is not entry), entry.key)
+    last_used_before = shelf.history.recall(entry.key)
+    if is_logged:
+        logger.debug("building %s", str(entry))
+    try:
+        entry.is_building = True
+        with (
+            devices.plain_execution(shelf.device),
+            _torch.named_range(f"devres::build {shelf.name}"),
+        ):
+            updated = cache.retry_if_out_of_memory(
+                lambda: _update(entry, inputs) or _build(entry),
+                shelf.device,
+                inputs.resource.is_out_of_memory,
+            )
+            nbytes = _size(entry)
+            if entry.shareable and stream is not None:
+                entry.built = stream.record_event()
+    except Exception as error:
+        note = f"devres was building a plan for {entry}."
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        raise
+    finally:
+        entry.is_building = False
+        entry.pass_on_writes()
+
+    seconds = time.perf_counter() - started
+    shelf.build_seconds += seconds
+    shelf.updates += updated
+    shelf.builds += not updated
+    entry.publish(nbytes)
+    entry.settled.set()
+    if is_logged:
+        logger.debug("%s %s in %.3f s", "updated" if updated else "built", str(entry), seconds)
+    if last_used_before is None:
+        if shelf.max_plans.load >= shelf.max_plans.allowed:
+            shelf.history.note_newcomer(neighbour, entry.key)
+    elif not _keep_recurring(entry, last_used_before):
+        shelf.history.note_comeback(neighbour, entry.key)
+    cache.enforce_limits(shelf)
+
+
+def _update(entry: Entry, inputs: Inputs) -> bool:
+    """Take over an idle plan that is outdated, or that the new one would push out anyway."""
+    shelf = entry.shelf
+    if not cache.overrides(inputs.resource, "update"):
+        return False
+    candidates = [spare for spare in [*shelf.spares] if spare.is_idle]
+    if shelf.max_plans.load >= shelf.max_plans.allowed:
+        candidates += shelf.max_plans.oldest(1)
+    donor = next((other for other in candidates if _can_update(other, inputs)), None)
+    if donor is None or not donor.retire_if_idle():
+        return False
+    was_spare = donor in shelf.spares
+    cache.finish_work(donor)
+    frozen = _thaw(entry)
+    view, args, kwargs = frozen.inputs
+    if not cache.claim(donor):
+        return False
+    try:
+        try:
+            updated = view.update(donor.plan, shelf.device, *args, **kwargs)
+        finally:  # queued work may still read the old sources
+            devices.finish_current_stream(shelf.device)
+        if updated:
+            entry.frozen = frozen
+            entry.plan, donor.plan = donor.plan, None
+    finally:
+        entry.pass_on_writes()
+        if donor.plan is not None:  # declined, or left half-updated
+            cache.destroy(donor)
+    if not was_spare:
+        shelf.history.note_eviction(donor.key, donor.last_used, shelf.max_plans.allowed)
+    return entry.plan is not None
+
+
+def _build(entry: Entry) -> bool:
+    entry.frozen = _thaw(entry)
+    view, args, kwargs = entry.frozen.inputs
+    try:
+        entry.plan = view.build(entry.shelf.device, *args, **kwargs)
+    finally:
+        if entry.plan is None:
+            entry.frozen = None
+    if entry.plan is None:
+        raise TypeError(f"{entry.key.name}.build() returned None. End it with `return plan`.")
+    return False
+
+
+def _thaw(entry: Entry) -> keys.Frozen:
+    entry.pass_on_writes()  # those of an attempt that failed
+    frozen = keys.thaw_for_plan(entry.key, entry.shelf.device, entry.shelf.history.reads)
+    entry.copies[:] = frozen.copies
+    return frozen
+
+
+def _size(entry: Entry) -> int:
+    assert entry.frozen is not None
+    reported = entry.frozen.inputs.resource.plan_nbytes(entry.plan)
+    if not hasattr(reported, "__index__") or not 0 <= reported < 2**56:
+        raise TypeError(
+            f"{entry.key.name}.plan_nbytes() returned {reported!r}. "
+            "Return the plan's size as a whole number of bytes."
+        )
+    return operator.index(reported)
+
+
+def _keep_recurring(entry: Entry, last_used_before: int) -> bool:
+    """Exempt a plan that has come back from `max_plans`, if the resource has room for such plans.
+
+    Those that have not been used in the whole of this one's absence make way. The others stay:
+    evicting by age alone would give a cycle that is slightly too long no hit at all.
+    """
+    recurring, size = entry.shelf.recurring, max(entry.nbytes, 1)
+    excess = sum(recurring.values()) + size - entry.shelf.recurring_room
+    for other in [*recurring][:_MOST_SEARCHED] if excess > 0 else []:
+        held = recurring.pop(other, 0)
+        if excess > 0 and other.last_used < last_used_before:
+            other.set_recurring(False)
+            excess -= held
+        elif held:
+            recurring[other] = held  # at the end, so that the next search sees others
+    if excess <= 0:
+        recurring[entry] = size
+        entry.set_recurring(True)
+    return excess <= 0
+
+
+# During a CUDA graph capture, a lookup must neither synchronise nor build
+
+
+def _find_key_during_capture(shelf: Shelf, inputs: Inputs) -> Key:
+    # After an edit that no version shows, two keys bear one stamp; the warm-up used the right one.
+    for entry in sorted(shelf.live(), key=lambda entry: entry.last_used, reverse=True):
+        if inputs.match(entry.key, Check.CAPTURED):
+            return entry.key
+    raise _refusal(
+        shelf,
+        "no plan is known for these arguments and tensors. Contents cannot be compared during a "
+        "capture, so each must be the very tensor of the warm-up, unedited since, and made outside "
+        "inference mode",
+    )
+
+
+def _lend_during_capture(lease: Lease[Any], stream: torch.Stream | None) -> object:
+    shelf: Shelf = lease._shelf
+    for entry in shelf.live():
+        # A capture runs nothing, so a shareable plan's build needs no waiting for.
+        is_usable = entry.key is lease._key and (entry.shareable or entry.serves(stream))
+        if is_usable and entry.stage == Stage.READY and lease._take(entry):
+            entry.captured = True
+            entry.leave_groups()  # no edit may release it now
+            return entry.plan
+    raise _refusal(shelf, "this stream has no free plan")
+
+
+def _refusal(shelf: Shelf, cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"{shelf.name} cannot build on {shelf.device} during a CUDA graph capture, and {cause}. "
+        "Warm up first: run the same call under `torch.cuda.stream(s)`, then capture with "
+        "`torch.cuda.graph(g, stream=s)`."
+    )
+
+
+# What the extension leaves Python to put into words
+
+
+@_torch.never_compiled
+def check_get(resource: Any) -> None:
+    own = cache_of(resource)
+    reasons = [f"defines {n}()" for n in ("destroy", "update") if cache.overrides(resource, n)]
+    if not resource.shareable:
+        reasons.insert(0, "is not shareable")
+    if reasons:
+        raise TypeError(
+            f"{type(resource).__name__} {' and '.join(reasons)}, so a plan from get() could be "
+            "changed, freed or lent again while you hold it. Write `with resource.use(x) as plan:`."
+        )
+    own.allows_get = True
+
+
+def warn_of_tracing(shelf: Shelf) -> None:
+    warnings.warn(
+        f"torch.jit.trace cannot see the tensors that {shelf.name}'s plan depends on, so the trace "
+        "will keep this plan whatever they become. Derive from devres.LinearOperator, or put the "
+        "`with` block inside a torch.library.custom_op.",
+        torch.jit.TracerWarning,
+        stacklevel=2,
+    )
+
+
+def warn_of_dropped_lease(
+    shelf: Shelf, is_finalizing: Callable[[], bool] = sys.is_finalizing
+) -> None:
+    if not is_finalizing():
+        warnings.warn(
+            f"A lease of {shelf.name} was dropped while entered, so its plan may now be lent to "
+            "others or destroyed. Write `with resource.use(x) as plan:`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+@_torch.never_compiled
+def _is_capturing(shelf: Shelf) -> bool:
+    return devices.is_capturing(shelf.device)
+
+
+@_torch.never_compiled
+def _note_comparison(shelf: Shelf, key: Key, seconds: float) -> None:
+    shelf.history.note_comparison(key, seconds)
+
+
+_native.configure(
+    tensor_type=Tensor,
+    parameter_type=nn.Parameter,
+    device_type=torch.device,
+    array_type=np.ndarray,
+    cache_class=Cache,
+    tensor_device=Tensor.device,
+    tensor_version=_torch.TENSOR_VERSION,
+    storage_offset=Tensor.storage_offset,
+    is_conj=Tensor.is_conj,
+    is_neg=Tensor.is_neg,
+    is_inference=Tensor.is_inference,
+    dlpack_api=getattr(Tensor, "__dlpack_c_exchange_api__", None),
+    cache_name=state.CACHE,
+    parameters_name=_torch.PARAMETERS,
+    buffers_name=_torch.BUFFERS,
+    modules_name=_torch.MODULES,
+    value_node=keys.Value,
+    snapshot_node=keys.Snapshot,
+    parts_node=keys.Parts,
+    ancestor_node=keys.Ancestor,
+    is_tracing=_torch.is_jit_tracing,
+    is_capturing=_is_capturing,
+    same_contents=sources.same_contents,
+    find_shelf=find_shelf,
+    find_key=find_key,
+    lend=lend,
+    settle=cache.settle,
+    check_get=check_get,
+    note_comparison=_note_comparison,
+    warn_of_tracing=warn_of_tracing,
+    warn_of_dropped_lease=warn_of_dropped_lease,
+)

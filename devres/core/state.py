@@ -1,0 +1,202 @@
+"""Which members of a module are its state, and what the rest of devres asks about them."""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from devres import _torch
+from devres._native import Lookup
+from devres._torch import BUFFERS, MODULES, PARAMETERS
+from devres.core import containers, sources
+
+Module = TypeVar("Module", bound=nn.Module)
+
+# What devres keeps in a module's __dict__.
+CACHE = "_devres_cache"
+FROZEN = "_devres_frozen"  # marks a frozen view
+STAND_INS = "_devres_stand_ins"  # in a twin: the names of the tensors that were replaced
+REVISION = "_devres_revision"  # state like any other, replaced when an assignment may hide an edit
+
+# Entries of a module's __dict__ that no plan depends on: some always there, some not.
+BOOKKEEPING = _torch.MODULE_BOOKKEEPING | {CACHE}
+_OPTIONAL = (FROZEN, _torch.IS_REPLICA, _torch.FORMER_PARAMETERS, _torch.COMPILED_CALL)
+_OPTIONAL_IN_RESOURCES = (*_OPTIONAL, STAND_INS, "source_check", "max_plans", "scope")
+_NEVER_STATE = BOOKKEEPING.union(_OPTIONAL)
+_NEVER_STATE_IN_RESOURCES = BOOKKEEPING.union(_OPTIONAL_IN_RESOURCES)
+
+# What `prune` and the older `weight_norm` and `spectral_norm` compute a tensor from.
+_DERIVED_FROM = ("_orig", "_mask", "_g", "_v", "_u")
+
+
+class Member(NamedTuple):
+    name: str
+    value: Any
+    table: str | None  # the dict of torch's that it belongs in; None for a plain attribute
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return FROZEN in vars(module)
+
+
+def optional_names(module: nn.Module) -> tuple[str, ...]:
+    """Attributes that it may or may not have, and that are not state."""
+    return _OPTIONAL_IN_RESOURCES + module._not_state if isinstance(module, Lookup) else _OPTIONAL
+
+
+def selected_names(module: nn.Module) -> set[str] | None:
+    """The only names that can be state, if the module is a resource with `depends_on`."""
+    if not isinstance(module, Lookup) or module.depends_on is None:
+        return None
+    kind, listed = type(module), (*module.depends_on, *module._always_state)
+    names = {*listed, "depends_on", "shareable", REVISION}
+    # The frozen view shares the class. If an attribute that overrides one of the class's were left
+    # out, a build would read the class's value in its place, rather than fail.
+    names.update(name for name in vars(module) if hasattr(kind, name))
+    for base in kind.__mro__[: kind.__mro__.index(Lookup) - 1]:
+        defaults = vars(base).items()
+        names.update(n for n, v in defaults if n[:2] != "__" and not hasattr(v, "__get__"))
+    if vars(module)[_torch.FORWARD_PRE_HOOKS]:
+        derived = _torch.derived_tensors(module).keys() & listed
+        names.update(name + suffix for name in derived for suffix in _DERIVED_FROM)
+    if any(nn.utils.parametrize.is_parametrized(module, name) for name in listed):
+        names.add("parametrizations")
+    return names.difference(optional_names(module), BOOKKEEPING)
+
+
+def members(module: nn.Module, is_child: bool = False) -> list[Member]:
+    """A module's state, one level deep. A build may call a child, so a child's hooks count too."""
+    attributes = vars(module).copy()
+    if isinstance(module, Lookup):
+        skipped, not_state = _NEVER_STATE_IN_RESOURCES, module._not_state
+    else:
+        skipped, not_state = _NEVER_STATE, ()
+    former = attributes.get(
+        _torch.FORMER_PARAMETERS, ()
+    )  # torch's replicas have them as attributes
+    found = [
+        Member(name, value, PARAMETERS if name in former else None)
+        for name, value in attributes.items()
+        if name not in skipped and name not in not_state
+    ]
+    for table in PARAMETERS, BUFFERS, MODULES:
+        if attributes[table]:
+            found += [
+                Member(name, value, table) for name, value in [*dict.items(attributes[table])]
+            ]
+    if (selected := selected_names(module)) is not None:
+        found = [member for member in found if member.name in selected]
+    if is_child:
+        hooks = _torch.FORWARD_PRE_HOOKS, _torch.FORWARD_HOOKS
+        found += [Member(name, attributes[name], None) for name in hooks]
+    return found
+
+
+def is_state(module: nn.Module, name: str) -> bool:
+    selected = selected_names(module)
+    if selected is not None:
+        return name in selected
+    return name not in BOOKKEEPING and name not in optional_names(module)
+
+
+def is_followed(module: nn.Module) -> bool:
+    """False for a script module, which keeps its state in C++."""
+    return isinstance(vars(module).get(PARAMETERS), dict)
+
+
+def _leaves(value: object, path: str, around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+    """As `containers.leaves`, but going on through modules."""
+    for leaf_path, leaf in containers.leaves(value, path):
+        if not isinstance(leaf, nn.Module) or not is_followed(leaf):
+            yield leaf_path, leaf
+        elif id(leaf) not in around:
+            for name, member, _ in members(leaf, is_child=bool(around)):
+                if type(member) not in containers.ATOMS:
+                    member_path = f"{leaf_path}.{name}" if leaf_path else name
+                    yield from _leaves(member, member_path, (*around, id(leaf)))
+
+
+def state_tensors(resource: nn.Module) -> dict[str, Tensor]:
+    """Each live tensor that the resource's plans depend on, as `child.weight` or `gains[0]`."""
+    found = {}
+    for name, value, _ in members(resource):
+        if isinstance(value, Tensor):
+            found[name] = value
+        elif type(value) not in containers.ATOMS and not (
+            type(value) in (tuple, torch.Size) and containers.ATOMS.issuperset(map(type, value))
+        ):
+            leaves = _leaves(value, name, (id(resource),))
+            found.update((path, leaf) for path, leaf in leaves if isinstance(leaf, Tensor))
+    return found
+
+
+def plain_state(resource: nn.Module) -> dict[str, object]:
+    """The resource's own attributes that are state, without parameters, buffers and children."""
+    found = members(resource)
+    return {name: value for name, value, table in found if table is None and name != REVISION}
+
+
+def identity_paths(resource: nn.Module) -> dict[str, object]:
+    """The mutable objects in a resource's state whose edits no plan would follow, by path."""
+    return {path: leaf for path, leaf in _leaves(resource, "") if hides_edits(leaf)}
+
+
+def may_hide_edits(resource: nn.Module, value: object) -> bool:
+    """Whether assigning this value again must invalidate, because comparing it would not."""
+    return any(hides_edits(leaf) for _, leaf in _leaves(value, "", (id(resource),)))
+
+
+_NEVER_EDITED = (
+    type | ModuleType | Enum | BuiltinFunctionType | MethodDescriptorType | np.ufunc
+) | (torch.layout | torch.memory_format | type(...))
+
+
+def hides_edits(leaf: Any) -> bool:
+    if isinstance(leaf, sources.SOURCE_TYPES):
+        return sources.why_unusable(leaf) is not None
+    if type(leaf) in containers.ATOMS or type(leaf) is object or isinstance(leaf, _NEVER_EDITED):
+        return False
+    if isinstance(leaf, FunctionType) or containers.form_of(leaf) is not None:
+        return True  # it has attributes of its own, is too large, or is an output
+    return type(leaf).__hash__ in (None, object.__hash__)
+
+
+def standing_in(resource: Module, tensors: Mapping[str, Tensor]) -> Module:
+    """A shallow twin that shares the resource's plans, with these tensors in place of its own.
+
+    The names are those of `state_tensors`, or of a parameter or buffer that is None. A plan for
+    some stand-ins does not outdate the plans for others, just as with arguments.
+    """
+    twin = object.__new__(type(resource))
+    attributes = vars(twin)
+    attributes.update(vars(resource))
+    if CACHE in attributes:
+        attributes[STAND_INS] = frozenset(tensors).union(attributes.get(STAND_INS, ()))
+    for path, tensor in tensors.items():
+        name = path.partition(".")[0].partition("[")[0]
+        if name in attributes:
+            attributes[name] = _replaced(attributes[name], name, path, tensor)
+            continue
+        table = next((t for t in (PARAMETERS, BUFFERS, MODULES) if name in attributes[t]), None)
+        if table is None:
+            raise AttributeError(f"{type(resource).__name__} has no tensor named {path!r}.")
+        value = _replaced(attributes[table][name], name, path, tensor)
+        attributes[table] = {**attributes[table], name: value}
+    return twin
+
+
+def _replaced(value: Any, path: str, target: str, tensor: Tensor) -> Any:
+    """The value at `path`, with the tensor in place of what it has at `target`."""
+    if path == target:
+        return tensor
+    if not target.startswith((f"{path}.", f"{path}[")):
+        return value
+    if isinstance(value, nn.Module):
+        return standing_in(value, {target[len(path) + 1 :]: tensor})
+    return containers.replace_leaves(
+        value, path, lambda leaf_path, leaf: _replaced(leaf, leaf_path, target, tensor)
+    )

@@ -1,3 +1,0 @@
-"""Moved to devres/_torch.py."""
-
-from devres._torch import *  # noqa: F403

@@ -1,5 +1,0 @@
-"""The former home of `replicate`."""
-
-from devres.parallel.replicas import replicate
-
-__all__ = ["replicate"]
