@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import devres
 from devres.core import devices
+from devres.core.registry import registry
+from devres.core.resource import DeviceResource
 from devres.nufft import backends, host
-from devres.nufft.backends import LibraryPlan, Spec
+from devres.nufft.backends.base import LibraryPlan, Spec, in_double
 from devres.nufft.checks import MAX_MODES, Settings, check_finite
 
 _DEFAULT_EPS = {torch.complex64: 1e-4, torch.complex128: 1e-9}
@@ -153,7 +154,7 @@ def _warn_of_host(device: torch.device, reasons: list[str]) -> None:
         )
 
 
-class NufftPlans(devres.DeviceResource):
+class NufftPlans(DeviceResource):
     """Used as `use(data, recipe, points)`, with the targets last for type 3."""
 
     _max_plans_name = "op.plans.transforms.max_plans"
@@ -241,7 +242,7 @@ class Transform:
         device = self._device
         if spec.dtype == torch.complex128 and not devices.has_float64(device):
             device = devices.HOST
-        budget = devres.registry.budget(device)
+        budget = registry.budget(device)
         spare = 0 if self._once else _SPARE_NBYTES
         if budget is not None:  # a plan beyond it would be built again for every call
             spare = min(spare, max(0, budget - 3 * self.points.nbytes))
@@ -340,11 +341,7 @@ def _as_sets(points: Tensor) -> Tensor:
         return points
     single = points.float()
     exact = points.is_floating_point() or bool(single.abs().max() < 2**24)
-    return single if exact else _in_double(points)
-
-
-def _in_double(points: Tensor) -> Tensor:
-    return (points if devices.has_float64(points.device) else points.cpu()).double()
+    return single if exact else in_double(points)
 
 
 def _for_library(points: Tensor, recipe: Recipe, spec: Spec, reach: float) -> Tensor:
@@ -352,11 +349,11 @@ def _for_library(points: Tensor, recipe: Recipe, spec: Spec, reach: float) -> Te
     if spec.periods is not None:
         return points.cpu() if spec.device == devices.HOST else points
     if recipe.periods is not None:
-        points = _in_double(points)
+        points = in_double(points)
         periods = points.new_tensor(recipe.periods)[:, None]
         points = (points - periods * (points / periods).round()) * (2 * math.pi / periods)
     elif spec.kind != 3 and reach > _PI:
-        points = _in_double(points)
+        points = in_double(points)
         points = points - 2 * math.pi * (points / (2 * math.pi)).round()
     if spec.device == devices.HOST:
         points = points.cpu()

@@ -8,7 +8,7 @@ from torch import nn
 
 import devres
 from devres.nufft import Nufft, plan, type1, type2, type3
-from devres.nufft.backends import Spec, torch_ops
+from devres.nufft.backends import Spec, interpolation
 from devres.nufft.backends import cufinufft as library
 from tests.cuda.helpers import (
     allocations,
@@ -276,7 +276,7 @@ def test_crowded_chunks_repeat_bit_for_bit_without_waiting_and_in_a_graph(
     device, backend, x, spare, monkeypatch
 ):
     monkeypatch.setattr(plan, "_SPARE_NBYTES", spare)
-    monkeypatch.setattr(torch_ops, "_CHUNK_ENTRIES", 2**15)
+    monkeypatch.setattr(interpolation, "_CHUNK_ENTRIES", 2**15)
     points = radial(200, 16)
     op = Nufft(points, SHAPE, backend=backend, source_check="version").to(device)
     first = op.adjoint(op(x))

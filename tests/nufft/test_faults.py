@@ -141,7 +141,7 @@ def test_a_fork_limits_the_child_only_after_threads_and_spares_other_threads_wor
 def test_long_runs_stay_bounded_with_either_library_alone_or_none(missing):
     run_python(
         """
-    import gc, sys
+    import ctypes, gc, sys
     sys.modules.update(dict.fromkeys(sys.argv[1:]))
     gc.disable()
     """
@@ -151,20 +151,22 @@ def test_long_runs_stay_bounded_with_either_library_alone_or_none(missing):
 
     share = 1 if os.environ.get("DEVRES_SOAK") else 4
     has_library = not {"ducc0", "finufft"} <= set(sys.argv)
-    # Each leaked copy of the points would be 31 KiB, and each grid as much or more. The torch
-    # backend's plans take a MiB each, and leave gaps of that size in the heap.
-    allowed_mib = 10 / share if has_library else 10
+
+    def unreported_memory():
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # gaps in the heap are no leak
+        return memory("VmRSS") - sum(record.nbytes for record in devres.registry.stats()) / 2**20
 
     def assert_bounded(step, count, most_plans):
         count //= share
         devres.registry.clear()
         for index in range(count):
             if index == count // 5:
-                before = memory("VmRSS")
+                before = unreported_memory()
             step(index)
         assert 0 < sum(record.plans for record in devres.registry.stats()) <= most_plans
-        assert memory("VmRSS") - before < allowed_mib, (step, before, memory("VmRSS"))
+        assert (growth := unreported_memory() - before) < 10 / share, (step, growth)
 
+    # Each leaked copy of these points would be 31 KiB, and each grid as much or more.
     op = Nufft(torch.nn.Parameter(random_points(2, 4000)), (32, 32), eps=1e-2)
     optimiser = torch.optim.SGD(op.parameters(), 1e-7, fused=True)
     points, x, y = op.points.detach().clone(), random_data(32, 32), random_data(4000)
@@ -230,7 +232,7 @@ def test_work_beyond_the_memory_is_refused_quickly():
             lambda: op.normal(x.expand(10**7, 8, 8)),
             lambda: type3(points * 8, y, points * 8),
         ]:
-            with pytest.raises((MemoryError, ValueError), match="GiB are available|limit is|too long"):
+            with pytest.raises((MemoryError, ValueError), match="are available|limit is|too long"):
                 call()
         assert torch.equal(op(x), result)
     assert memory("VmHWM") < peak + 100

@@ -8,7 +8,7 @@ import torch
 
 import devres
 from devres.nufft import Nufft, plan, type2
-from devres.nufft.backends import torch_ops
+from devres.nufft.backends import interpolation, torch_ops
 from devres.nufft.checks import Settings
 from devres.testing import set_capacity
 from devres.testing.simulation.probes import stream_log
@@ -54,13 +54,13 @@ def test_results_repeat_bit_for_bit_with_any_plan_and_any_number_of_threads():
 
 
 def test_no_sum_is_long_however_crowded_a_cell(monkeypatch):
-    longest, original = [], torch_ops.Sums.__call__
+    longest, original = [], interpolation.Sums.__call__
 
     def spy(self, table):
         longest.append(int(self.starts.diff().max()))
         return original(self, table)
 
-    monkeypatch.setattr(torch_ops.Sums, "__call__", spy)
+    monkeypatch.setattr(interpolation.Sums, "__call__", spy)
     op = Nufft(torch.zeros(1, 50_000), 16, eps=5e-6, backend="torch")
     assert error(op.adjoint(torch.full((50_000,), 0.1)), torch.full((16,), 5000.0)) < 1e-5
     assert max(longest) == 128
@@ -71,7 +71,7 @@ def test_no_sum_is_long_however_crowded_a_cell(monkeypatch):
 def test_chunks_kept_or_computed_give_the_same_bits(shape, kept, monkeypatch):
     points, x, y = random_points(len(shape), 1001), random_data(3, *shape), random_data(3, 1001)
     points[:, :200] = 3.14  # crowded, and wrapping around the grid
-    monkeypatch.setattr(torch_ops, "_CHUNK_ENTRIES", 150 * 6 ** len(shape))
+    monkeypatch.setattr(interpolation, "_CHUNK_ENTRIES", 150 * 6 ** len(shape))
     monkeypatch.setattr(torch_ops, "_GROUP_NBYTES", 1)
     whole = Nufft(points, shape, backend="torch")
     expected = whole(x), whole.adjoint(y)
@@ -190,7 +190,7 @@ def test_idle_plans_go_before_a_new_plan_does_without_its_matrix(devices, caplog
 @pytest.mark.parametrize("spare", [0, 2**31])
 def test_a_warm_call_neither_waits_nor_reads_the_device(devices, spare, monkeypatch):
     monkeypatch.setattr(plan, "_SPARE_NBYTES", spare)
-    monkeypatch.setattr(torch_ops, "_CHUNK_ENTRIES", 2**16)
+    monkeypatch.setattr(interpolation, "_CHUNK_ENTRIES", 2**16)
     op = Nufft(radial(200, 32).repeat(2, 1, 1), (16, 16), source_check="version").to(devices[1])
     x = random_data(2, 3, 16, 16).to(devices[1])
     expected = op.adjoint(op(x))

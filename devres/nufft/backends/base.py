@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from devres._libraries import Library
+from devres.core import devices
 
 
 @dataclass(frozen=True)
@@ -119,3 +120,8 @@ class LibraryPlan(ABC):
         """
         rounding = torch.finfo(dtype).eps
         return rounding * max(40.0, 0.6 * math.hypot(*shape))
+
+
+def in_double(points: Tensor) -> Tensor:
+    """As float64, and so on the host if their device has none."""
+    return (points if devices.has_float64(points.device) else points.cpu()).double()

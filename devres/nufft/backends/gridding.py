@@ -69,6 +69,7 @@ def grid_for(shape: tuple[int, ...], oversampling: float) -> tuple[int, ...]:
     return tuple(smooth_length(math.ceil(oversampling * size)) for size in shape)
 
 
+@functools.lru_cache(maxsize=1024)
 def smooth_length(least: int) -> int:
     """The next even number with no prime factor above 5, a length at which FFTs are fast."""
     exponents = range(least.bit_length())
