@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-import devres
 from devres.core import frozen_inputs
+from devres.core.resource import Lease
 from devres.nufft import host
-from devres.nufft.checks import Settings, Shape, storable
+from devres.nufft.checks import Settings, Shape
 from devres.nufft.plan import Recipe, Transform, recipe_for
 from devres.nufft.store import SHARED, Store
 from devres.operator import Frozen, FrozenCall, LinearMap, Tensors, apply
@@ -100,9 +100,7 @@ def transform(
     targets: Tensor | None = None,
 ) -> Tensor:
     """Each leading axis of the points has the size of the data's, or size 1."""
-    tensors = {"points": storable(points, data.device)}
-    if targets is not None:
-        tensors["targets"] = storable(targets, data.device)
+    tensors = {"points": points} if targets is None else {"points": points, "targets": targets}
     linear_map = NufftType3(*settings) if kind == 3 else NufftType2(*settings)
     if points.ndim < 3:
         return apply(linear_map, store, data, tensors, kind == 1)
@@ -242,7 +240,8 @@ def _gradient(sign: int, values: Tensor, slopes: Iterable[Tensor], points: Tenso
     conjugate = values.conj().resolve_conj()
     products = (conjugate * slope for slope in slopes)
     rows = [product.sum(batch) if batch else product for product in products]
-    return (torch.stack(rows, -2).imag * -sign).reshape(points.shape).to(points.dtype)
+    gradient = (torch.stack(rows, -2).imag * -sign).reshape(points.shape)
+    return gradient.to(points.device).to(points.dtype)  # in this order, for want of float64
 
 
 def mode_numbers(settings: Settings, like: Tensor) -> list[Tensor]:
@@ -266,7 +265,7 @@ class _Leases(Frozen):
         self._map, self._store, self._settings = linear_map, store, linear_map.settings
         self._item_shapes = linear_map.item_shapes(tensors)
         self._sets = math.prod(tensors["points"].shape[:-2])
-        self._leases: dict[Recipe, devres.Lease[Transform]] = {}
+        self._leases: dict[Recipe, Lease[Transform]] = {}
         self._names = linear_map.arguments(adjoint)  # of the first lease's tensors
         self._live: Tensors | None = tensors  # until leases hold snapshots of them
 
@@ -306,7 +305,7 @@ class _Leases(Frozen):
             return 0
         return x.numel() // (self._sets * math.prod(before))
 
-    def _lease(self, x: Tensor, adjoint: bool, batch: int) -> devres.Lease[Transform]:
+    def _lease(self, x: Tensor, adjoint: bool, batch: int) -> Lease[Transform]:
         kind, settings = self._map.kind(adjoint), self._settings
         if kind == 3 and adjoint:
             settings = settings._replace(sign=-settings.sign)

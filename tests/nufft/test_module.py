@@ -246,7 +246,7 @@ def test_forty_trajectories_in_turn_come_to_reuse_their_plans(caller):
 
 
 def test_points_that_never_recur_do_not_pile_up():
-    for points in random_points(100, 2, 60):
+    for points in random_points(100, 2, 60, seed=9):
         type2(points, random_data(*SHAPE))
     assert total(SHARED, "plans") <= 16
 

@@ -171,3 +171,9 @@ def test_points_from_numpy_work_on_a_device_without_float64(mps, is_moved, learn
                 expected.abs().square().sum(), points, retain_graph=True
             )
             assert error(ours, theirs) < 1e-3
+
+
+def test_points_that_stay_on_the_host_keep_their_precision_there(mps):
+    points, x = random_points(50, dtype=torch.float64), random_data(2**14)
+    expected = direct_forward(points[None], x, (2**14,))
+    assert error(type2(points, x.to(mps)), expected) < 2e-4
