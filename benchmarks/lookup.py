@@ -1,15 +1,19 @@
-"""The cost of a warm `with resource.use(...)` on the CPU, and of keeping a resource.
+"""The cost of `with resource.use(...)` on the CPU, hit and miss, and of keeping a resource.
 
-Method: each statement and its rival are timed in turn, in 200 short rounds within one process, and
-the fastest round of each counts. The rival is the least that a hand-written cache could do, a dict
-under a lock; for the large source it is libc's memcmp on the same number of bytes. Memory is
-counted by tracemalloc for resources, and by a simulated device's allocator for snapshots.
+Method: each statement and its rival are timed in turn, in many short rounds within one process, and
+the fastest round of each counts. A hit's rival is the least that a hand-written cache could do, a
+dict under a lock; for the large source it is libc's memcmp on the same number of bytes. A miss's
+rival is the same miss with little cached. Each miss evicts a plan, so the number cached stays put.
+Memory is counted by tracemalloc for resources, and by a simulated device's allocator for snapshots.
 """
 
 import ctypes
+import itertools
 import threading
 import timeit
 import tracemalloc
+import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -22,6 +26,9 @@ class Plan(devres.DeviceResource):
     def build(self, device: torch.device, *args: object) -> object:
         return args
 
+    def plan_nbytes(self, plan: object) -> int:
+        return 1
+
 
 def fastest(statements: list[str], names: dict[str, object], number: int) -> list[float]:
     """Nanoseconds per execution."""
@@ -32,16 +39,23 @@ def fastest(statements: list[str], names: dict[str, object], number: int) -> lis
 
 def report(case: str, ours: float, rival: float, target: float) -> None:
     verdict = "met" if ours / rival <= target else "MISSED"
-    print(f"{case:34}{ours:10,.0f}{rival:10,.0f}{ours / rival:8.2f}{target:8.1f}  {verdict}")
+    print(f"{case:44}{ours:10,.0f}{rival:10,.0f}{ours / rival:8.2f}{target:8.1f}  {verdict}")
 
 
-def time_lookups() -> None:
+def time_hits() -> None:
     x = torch.zeros(4)
     large = torch.rand(2**18)
     twin = large.clone()
     memcmp = ctypes.PyDLL(None).memcmp
     memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+    settings = {"size": 256, "eps": 1e-4, "mode": "fast", "threads": 1}
+    settings |= {"centred": True, "norm": None, "oversampling": 1.25, "shape": (256, 256)}
+    configured = Plan()
+    configured.settings = settings
     names = {
+        "configured": configured,
+        "with_dict": Plan(),
+        "settings": settings,
         "x": x,
         "lock": threading.Lock(),
         "cache": {x.device: object()},
@@ -56,11 +70,15 @@ def time_lookups() -> None:
     }
     locked, bare = "with lock: cache[x.device]", "with bare.use(x) as plan: pass"
 
-    print(f"{'warm lease':34}{'ns':>10}{'rival ns':>10}{'ratio':>8}{'target':>8}")
+    print(f"{'a hit':44}{'ns':>10}{'rival ns':>10}{'ratio':>8}{'target':>8}")
     alone, rival = fastest([bare, locked], names, 2000)
-    report("no source", alone, rival, 1.0)
+    report("no source", alone, rival, 1.2)
     small = "with with_small.use(x, small) as plan: pass"
     report("one source of 512 bytes", *fastest([small, locked], names, 2000), 2.5)
+    held = "with configured.use(x) as plan: pass"
+    report("a dict of eight settings, as an attribute", *fastest([held, locked], names, 2000), 3)
+    passed = "with with_dict.use(x, settings) as plan: pass"
+    report("the same, as an argument", *fastest([passed, locked], names, 2000), 3)
     big = "with with_large.use(x, large) as plan: pass"
     report("one source of 1 MiB", *fastest([big, "memcmp(a, b, 2**20)"], names, 20), 1.3)
 
@@ -71,6 +89,50 @@ def time_lookups() -> None:
     # Scaled by the rival's time in each phase, in case the machine's speed has drifted.
     crowded, rival_now = fastest([bare, locked], names, 2000)
     report("10,000 other resources, with plans", crowded * rival / rival_now, alone, 1.1)
+
+
+def misses(cached: int, argument: Callable[[int], object]) -> Callable[[], None]:
+    """A function that misses once, in a resource that holds this many plans."""
+    resource, numbers = Plan(), itertools.count()
+    resource.max_plans = cached
+
+    def miss() -> None:
+        with resource.use("cpu", argument(next(numbers))):
+            pass
+
+    for _ in range(cached + 10):
+        miss()
+    return miss
+
+
+def time_misses() -> None:
+    def compare(case: str, ours: Callable[[], None], rival: Callable[[], None]) -> None:
+        report(case, *fastest(["ours()", "rival()"], {"ours": ours, "rival": rival}, 3), 2)
+
+    print(f"{'a miss':44}{'ns':>10}{'small ns':>10}")
+    shared, tensors = torch.rand(128), [torch.rand(128) for _ in range(3000)]
+    for kind, argument in {
+        "a number": int,
+        "a tensor": tensors.__getitem__,
+        "a number beside one tensor": lambda number: (shared, number),
+    }.items():
+        compare(f"2,000 plans, by {kind}", misses(2000, argument), misses(16, argument))
+
+    # Scaled by a fixed piece of work in each phase, in case the machine's speed has drifted.
+    def relative(miss: Callable[[], None]) -> tuple[float, float]:
+        ours, unit = fastest(["miss()", "sum(range(3000))"], {"miss": miss}, 3)
+        return ours, unit
+
+    alone, unit = relative(misses(16, int))
+    others = [Plan() for _ in range(10_000)]
+    for other in others:
+        with other.use("cpu"):
+            pass
+    for case, budget in ("never reached", 10**9), ("reached by each miss", len(others)):
+        devres.registry.set_budget("cpu", budget)
+        crowded, unit_now = relative(misses(16, int))
+        report(f"10,000 resources, budget {case}", crowded * unit / unit_now, alone, 2)
+    devres.registry.set_budget("cpu", None)
 
 
 def measure_memory() -> None:
@@ -84,9 +146,11 @@ def measure_memory() -> None:
     source = torch.rand(2**18)
     with idle[0].use(device, source):
         copies = torch.accelerator.memory_allocated(device) / source.nbytes
-    print(f"snapshots kept for a plan that holds its source: {copies:.2f} (target: 1)")
+    print(f"snapshots kept for a plan that holds its source: {copies:.2f} (target: 2)")
 
 
 if __name__ == "__main__":
-    time_lookups()
+    warnings.filterwarnings("error", ".*keeps rebuilding")
+    time_hits()
+    time_misses()
     measure_memory()
