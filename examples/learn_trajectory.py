@@ -4,10 +4,9 @@ Radial spokes bend to lower the error of reconstructing random ellipses, and are
 real head scan. Acquisitions are simulated, and a penalty stands in for a scanner's limits.
 """
 
-import argparse
 import math
-from pathlib import Path
 
+import common
 import mri
 import torch
 from torch import nn
@@ -43,7 +42,7 @@ def learn(scanner, shape, steps):
     optimizer = torch.optim.Adam([points], lr=1.5 / shape[0])
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in trange(steps, desc="Learning"):
-        truth = mri.phantoms(4, shape).to(points.device)
+        truth = common.phantoms(4, shape).to(points.device)
         error = (scanner(truth) - truth).abs().square().sum() / truth.square().sum()
         bending = scanner.trajectory.diff(n=2).square().mean()
         optimizer.zero_grad()
@@ -57,36 +56,33 @@ def learn(scanner, shape, steps):
 @torch.no_grad()
 def evaluate(scanner, truth, name, axes):
     image = scanner(truth[None])[0]
-    caption = f"{name}: {mri.relative_error(image, truth):.1%} error"
+    caption = f"{name}: {common.relative_error(image, truth):.1%} error"
     print(caption)
     rows, columns = scanner.trajectory.cpu().numpy().copy()
     axes[0].plot(columns.T, rows.T, linewidth=0.8)
     axes[0].set(aspect="equal", xlim=(-3.3, 3.3), ylim=(3.3, -3.3), title=f"{name} (radians)")
-    mri.show(axes[1], image, caption)
-    mri.show(axes[2], image - truth, "Its error, 3 times brighter", white=1 / 3)
+    common.show(axes[1], image, caption)
+    common.show(axes[2], image - truth, "Its error, 3 times brighter", white=1 / 3)
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=mri.positive, default=64, help="image side (default: 64)")
-    parser.add_argument("--steps", type=mri.positive, default=300, help="(default: 300)")
-    parser.add_argument(
-        "--out", type=Path, default=Path("out/learn_trajectory.png"), help="picture"
-    )
-    options = parser.parse_args(arguments)
-    if options.size < 16:
-        parser.error("--size must be at least 16")
+    options = common.parse_options("learn_trajectory", __doc__, arguments, size=64, steps=300)
 
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = common.one_device()
     shape = (options.size, options.size)
-    scanner, truth = Scanner(options.size // 5, options.size).to(device), mri.head(shape).to(device)
-    figure, axes = mri.panels(2, 3, "Learned on ellipses, tested on a head (simulated acquisition)")
+    scanner, truth = (
+        Scanner(options.size // 5, options.size).to(device),
+        common.head(shape).to(device),
+    )
+    figure, axes = common.panels(
+        2, 3, "Learned on ellipses, tested on a head (simulated acquisition)"
+    )
     evaluate(scanner, truth, "Radial", axes[0])
     learn(scanner, shape, options.steps)
     evaluate(scanner, truth, "Learned", axes[1])
     print(devres.registry)
-    mri.save(figure, options.out)
+    common.save(figure, options.out)
 
 
 if __name__ == "__main__":

@@ -1,201 +1,210 @@
-"""Reads two-dimensional k-space and sampling points from NumPy files. Nothing is unpickled."""
+"""Turns the user's files into a `Scan`, whatever their format, layout and unit."""
 
+import dataclasses
 import math
-from pathlib import Path
+from collections.abc import Sequence
 
+import formats
+import layouts
 import numpy as np
+from formats import BadFile, File
+from layouts import Array
 
 UNITS = ("radians", "cycles", "grid")
 DEFAULT_SHAPE = (256, 256)
 MAX_SIDE = 4096
-
-_OTHER_FORMATS = {
-    b"MATLAB": "a MATLAB file (scipy.io.loadmat reads it)",
-    b"\x89HDF": "an HDF5 file (h5py reads it)",
-    b"\x80": "a pickle, which could run code when loaded",
-    b"\x1f\x8b": "compressed with gzip",
-    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",
-}
+MAX_PIXELS = 512**3
+_EDGES = {"radians": math.pi, "cycles": 0.5}
 
 
-class BadFile(ValueError):
-    """The message names the file, the cause and the repair."""
+@dataclasses.dataclass
+class Hints:
+    """What the user has said about the files. The demo's flags of the same names explain each."""
 
-    def __init__(self, path, cause):
-        super().__init__(f"{path}: {cause}")
-
-
-def read_array(path):
-    """The finite numbers in a .npy file, or in a .npz file of one array, without axes of size 1."""
-    try:
-        with Path(path).open("rb") as file:
-            _refuse_other_formats(path, file.read(32))
-            file.seek(0)
-            array = np.load(file, allow_pickle=False)
-            if isinstance(array, np.lib.npyio.NpzFile):
-                array = _only_array(path, array)
-    except BadFile:
-        raise
-    except OSError as error:
-        raise BadFile(path, f"cannot be read ({error.strerror or error}).") from None
-    except Exception as error:  # NumPy passes on those of zipfile, zlib and Python's parser.
-        if "Object arrays" in str(error):
-            cause = "holds Python objects, which are never unpickled. Save an array of numbers."
-        else:
-            cause = f"is damaged, cut short or too large ({error})."
-        raise BadFile(path, cause) from None
-
-    if array.dtype.names and set(array.dtype.names) == {"real", "imag"}:
-        array = array["real"] + 1j * array["imag"]
-    if array.dtype.kind not in "iufc":
-        raise BadFile(path, f"holds values of type {array.dtype}. Save an array of numbers.")
-    if array.size == 0:
-        raise BadFile(path, f"holds an empty array of shape {array.shape}.")
-    if not (finite := np.isfinite(array)).all():
-        first = tuple(np.argwhere(~finite)[0].tolist())
-        raise BadFile(path, f"the value at {first} is {array[first]}. All must be finite.")
-    return array.squeeze().astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    axes: str | None = None
+    point_axes: str | None = None
+    coil_axis: str | None = None
+    unit: str | None = None
+    size: Sequence[int] | None = None
+    slice: int | None = None
 
 
-def _refuse_other_formats(path, start):
-    if not start.startswith((b"\x93NUMPY", b"PK")):
-        known = (kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic))
-        kind = next(known, "not a NumPy file" if start else "empty")
-        raise BadFile(path, f"is {kind}. Save the array with numpy.save.")
+@dataclasses.dataclass
+class Scan:
+    points: np.ndarray  # (1, d, M) radians, or (frames, d, M) with one trajectory for each
+    shape: tuple[int, ...]
+    kspace: np.ndarray | None = (
+        None  # (frames, coils, M); a sample that is 0 in all coils is absent
+    )
+    on_grid: bool = False
+    field_of_view: tuple[int, ...] | None = None  # the middle part of `shape` that is to be kept
+    bart_shape: tuple[int, ...] | None = None  # `shape` with the axis of size 1 where BART had it
+    reference: "Scan | None" = None  # a separate scan for the coil maps
+    notes: list[str] = dataclasses.field(default_factory=list)  # how the files were understood
 
 
-def _only_array(path, archive):
-    if len(archive.files) == 1 and isinstance(array := archive[archive.files[0]], np.ndarray):
-        return array
-    raise BadFile(path, f"is an archive of {archive.files}. Save the one array with numpy.save.")
+def read_points(file: File, hints: Hints) -> Scan:
+    """A trajectory alone."""
+    points = _read_points(file, hints)
+    scan = _trajectory(points, layouts.of_points(points), "C", hints)
+    if len(scan.shape) == 3:
+        raise BadFile(file, "is a 3-D trajectory, but only 2-D scans are simulated. Give --kspace.")
+    return scan
 
 
-def read_points(path, unit=None, shape=None):
-    """Points as `(2, ...)` radians, the image's shape, and the unit that they were read in.
+def read_samples(file: File, points_file: File, hints: Hints) -> Scan:
+    """K-space along a trajectory."""
+    kspace, points = _read_kspace(file, hints, on_grid=False)[0], _read_points(points_file, hints)
+    layout, point_layout = layouts.of_samples(kspace, points)
+    # Where one file has a flat list of what the other keeps apart, as in MATLAB's k(:), the
+    # samples are in the order of the program that flattened them.
+    flat_file = file if layout.count("s") == 1 else points_file
+    both_alike = layout.count("s") == point_layout.count("s")
+    order = "C" if both_alike or formats.format_of(flat_file) in ("numpy", "hdf5") else "F"
+    scan = _trajectory(points, point_layout, order, hints)
+    scan.kspace = _flattened(kspace.arranged(layout, "fcs"), order)
+    scan.notes.insert(0, _note(kspace, layout, "--axes"))
+    return scan
 
-    The file may hold `(2, ...)`, `(..., 2)` or complex numbers k0 + i k1.
-    """
-    points = read_array(path)
-    if np.iscomplexobj(points):
-        points = np.stack([points.real, points.imag])
-    elif points.ndim < 2 or (points.shape[0] == 2) == (points.shape[-1] == 2):
+
+def read_grid(file: File, hints: Hints) -> Scan:
+    """K-space on a centred grid, with zeros where nothing was sampled."""
+    if hints.size or hints.unit:
+        cause = "k-space on a grid has its own size and unit"
+        raise BadFile(file, f"{cause}: leave out --size and --unit, or give --points.")
+    array, bart_shape = _read_kspace(file, hints, on_grid=True)
+    layout = layouts.of_grid(array, hints.coil_axis)
+    kspace = array.arranged(layout, "fcs")
+    shape = check_shape(file, kspace.shape[2:])
+    strength = np.abs(kspace).max(axis=(0, 1))
+    peak = np.unravel_index(strength.argmax(), shape)
+    if any(abs(index - n // 2) > n / 4 for index, n in zip(peak, shape, strict=True)):
         raise BadFile(
-            path,
-            f"has shape {points.shape}, but points need exactly one axis of size 2, first or last: "
-            "(2, M), (M, 2) or (spokes, samples, 2). The examples are two-dimensional.",
+            file,
+            f"is strongest at {tuple(map(int, peak))}, far from the centre of its grid {shape}. "
+            "Centre it with numpy.fft.fftshift, or give --points if it is not on a grid.",
         )
-    elif points.shape[-1] == 2:
-        points = np.moveaxis(points, -1, 0)
+    sampled = strength > 0
+    points = [2 * np.pi * (i - n // 2) / n for i, n in zip(sampled.nonzero(), shape, strict=True)]
+    scan = Scan(np.stack(points)[None], shape, kspace[..., sampled], True, bart_shape=bart_shape)
+    scan.notes.append(_note(array, layout, "--axes"))
+    return scan
 
-    reach = np.abs(points).reshape(2, -1).max(axis=1)
-    unit = unit or _evident_unit(path, reach.max())
-    if shape is None:
-        side = 2 * math.ceil(reach.max() - 1e-3)
-        shape = (side, side) if unit == "grid" else DEFAULT_SHAPE
-        if not 8 <= shape[0] <= MAX_SIDE:
-            cause = f"in grid units its points imply an image of {side} pixels a side."
-            raise BadFile(path, f"{cause} Check --unit, or give --size.")
-    edge = {"radians": [math.pi] * 2, "cycles": [0.5] * 2, "grid": np.divide(shape, 2)}[unit]
+
+def _read_kspace(file: File, hints: Hints, on_grid: bool) -> tuple[Array, tuple[int, ...] | None]:
+    """The array and, if it is in BART's layout, the sizes of its first three axes."""
+    values, layout, bart_shape = formats.read_array(file), hints.axes, None
+    if not np.iscomplexobj(values):
+        values = values.squeeze() if values.shape[-1:] == (1,) else values
+        if values.ndim < 2 or values.shape[-1] != 2:
+            raise BadFile(
+                file,
+                f"holds real numbers of shape {values.shape}, but k-space is complex. Save complex "
+                "numbers, or real and imaginary parts along a last axis of size 2.",
+            )
+        values = values[..., 0] + 1j * values[..., 1]
+    if not values.any():
+        raise BadFile(file, "holds only zeros.")
+    # Off the grid, BART's own layout leaves the first axis to the trajectory's coordinates.
+    if not layout and formats.format_of(file) == "bart" and (on_grid or len(values) == 1):
+        layout, bart_shape = layouts.of_bart(file, values.shape), values.shape[:3]
+    if hints.slice and "z" not in (layout or ""):
+        raise BadFile(file, "has no axis of slices for --slice. Name one in --axes.")
+    return layouts.squeezed(file, values, layout, hints.slice), bart_shape
+
+
+def _read_points(file: File, hints: Hints) -> Array:
+    values, layout = formats.read_array(file), hints.point_axes
+    if np.iscomplexobj(values) and values.imag.any():  # as k0 + i k1
+        array = layouts.squeezed(file, values, layout and layout.replace("k", ""), hints.slice)
+        parts = np.stack([array.values.real, array.values.imag])
+        return Array(file, parts, array.layout and "k" + array.layout)
+    if not layout and formats.format_of(file) == "bart" and len(values) == 3:
+        layout = layouts.of_bart(file, values.shape, is_trajectory=True)
+    return layouts.squeezed(file, values.real, layout, hints.slice)
+
+
+def _flattened(array: np.ndarray, order: str) -> np.ndarray:
+    """With all axes after the first two as one."""
+    return array.reshape(*array.shape[:2], -1, order=order)
+
+
+def _trajectory(array: Array, layout: str, order: str, hints: Hints) -> Scan:
+    points = _flattened(array.arranged(layout, "fks"), order)
+    in_bart_layout = formats.format_of(array.file) == "bart" and array.values.shape[0] == 3
+    scan = in_radians(
+        array.file, points, hints.unit or ("grid" if in_bart_layout else None), hints.size
+    )
+    scan.notes.insert(0, _note(array, layout, "--point-axes"))
+    return scan
+
+
+def _note(array: Array, layout: str, flag: str) -> str:
+    return f"Read {array.file}, of shape {array.values.shape}, as {flag} {layouts.spell(layout)}"
+
+
+def in_radians(
+    file: File, points: np.ndarray, unit: str | None, size: Sequence[int] | None
+) -> Scan:
+    """The scan with these points, `(frames, d, M)` in any unit, and as yet without k-space."""
+    reach = np.abs(points).max(axis=(0, 2)).astype(float)
+    if len(reach) == 3 and reach.min() <= 1e-6 * reach.max():  # a plane, stored with 3 coordinates
+        if size and len(size) == 3:
+            raise BadFile(file, "its points lie in a plane. Give --size one or two numbers.")
+        plane = np.arange(3) != 2 - reach[::-1].argmin()
+        points, reach = points[:, plane], reach[plane]
+    unit = unit or _evident_unit(file, reach.max())
+    if size and len(size) not in (1, len(reach)):
+        raise BadFile(
+            file, f"has {len(reach)} coordinates, but the size is {tuple(size)}. Give --size."
+        )
+    shape = tuple(size) * (len(reach) // len(size)) if size else _implied_shape(file, reach, unit)
+    check_shape(file, shape)
+    edge = np.divide(shape, 2) if unit == "grid" else np.full(len(shape), _EDGES[unit])
     # Gradients overshoot a little; anything more would wrap around unnoticed.
-    if (reach > 1.05 * np.asarray(edge)).any():
+    if (beyond := reach > 1.05 * edge).any():
         raise BadFile(
-            path,
-            f"its points reach {reach.max():.4g}, but in the unit '{unit}' k-space ends at "
-            f"±{min(edge):.4g}. Check --unit and --size, and centre the points on zero.",
+            file,
+            f"its points reach {reach[beyond][0]:.4g}, but in the unit '{unit}' k-space ends at "
+            f"±{edge[beyond][0]:.4g}. Check --unit and --size, and centre the points on zero.",
         )
-    return (points.T * math.pi / edge).T, shape, unit
+    note = f"Took the points in --unit {unit}, for --size {' '.join(map(str, shape))}"
+    return Scan(points * (np.pi / edge[:, None]), shape, notes=[note])
 
 
-def _evident_unit(path, reach):
+def _evident_unit(file: File, reach: float) -> str:
     """Trajectories go to the edge of k-space, so a reach near one unit's edge names that unit."""
-    if 0.45 <= reach <= 0.525:
-        return "cycles"
-    if 0.9 * math.pi <= reach <= 1.05 * math.pi:
-        return "radians"
+    for unit, edge in _EDGES.items():
+        if 0.9 * edge <= reach <= 1.05 * edge:
+            return unit
     if reach >= 8:
         return "grid"
     raise BadFile(
-        path,
+        file,
         f"its points reach {reach:.4g}, which does not show their unit. State it: --unit radians "
         "(edge at ±π), cycles (±0.5) or grid (± half the image size).",
     )
 
 
-def read_samples(path, layout):
-    """K-space as `(frames, coils, M)`, for points laid out as `(2, *layout)`."""
-    kspace = _read_complex(path)
-    count = math.prod(layout)
-    # A flat list of points may go with k-space that keeps spokes and samples apart.
-    spokes = (
-        [kspace.shape[-2:]] if len(layout) == 1 and math.prod(kspace.shape[-2:]) == count else []
-    )
-    for sampled in (layout, (count,), *spokes):
-        others = kspace.ndim - len(sampled)
-        if 0 <= others <= 2 and kspace.shape[others:] == sampled:
-            coils = kspace.shape[others - 1] if others else 1
-            return kspace.reshape(-1, coils, count)
-        if others == 1 and kspace.shape[:-1] == sampled:
-            return kspace.reshape(count, -1).T[None]
-    raise BadFile(
-        path,
-        f"has shape {kspace.shape}, which does not fit points laid out as {layout}. Expected "
-        f"([frames,] [coils,] {', '.join(map(str, layout))}), or the coils last. "
-        "K-space on a grid needs no --points.",
-    )
+def _implied_shape(file: File, reach: np.ndarray, unit: str) -> tuple[int, ...]:
+    if unit != "grid":
+        if len(reach) == 3:
+            raise BadFile(file, f"points in {unit} do not show the size of a volume. Give --size.")
+        return DEFAULT_SHAPE
+    sides = [max(2, 2 * math.ceil(each - 1e-3)) for each in reach]
+    if not 8 <= max(sides) <= MAX_SIDE:
+        cause = f"in grid units its points imply an image of {max(sides)} pixels a side."
+        raise BadFile(file, f"{cause} Check --unit, or give --size.")
+    # Spokes seldom lie along an axis, so a slightly shorter reach does not mean a shorter side.
+    # A much shorter one in a volume does: that is a slab.
+    return tuple(n if len(sides) == 3 and n < 0.9 * max(sides) else max(sides) for n in sides)
 
 
-def read_grid(path, coil_axis=None):
-    """K-space as `(frames, coils, M)`, its points, and the image's shape, from a centred grid.
-
-    Positions that are zero in every coil and frame count as not sampled.
-    """
-    kspace = _read_complex(path)
-    if not 2 <= kspace.ndim <= 4:
+def check_shape(file: object, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if max(shape) > MAX_SIDE or math.prod(shape) > MAX_PIXELS:
         raise BadFile(
-            path,
-            f"has shape {kspace.shape}, but a grid is ([frames,] [coils,] rows, columns). "
-            "Samples that are not on a grid need --points.",
+            file,
+            f"needs an image of {shape}, but the demo stops at {MAX_SIDE} pixels a side and 512³ "
+            "in all. Crop the k-space or, for a trajectory, check --unit and --size.",
         )
-    if kspace.ndim > 2 and (coil_axis or _evident_coil_axis(path, kspace.shape[-3:])) == "last":
-        kspace = np.moveaxis(kspace, -1, -3)
-    kspace = kspace[(None,) * (4 - kspace.ndim)]
-    shape = kspace.shape[2:]
-
-    energy = np.square(np.abs(kspace)).sum(axis=(0, 1))
-    peak = np.unravel_index(energy.argmax(), shape)
-    if any(abs(index - n // 2) > n / 4 for index, n in zip(peak, shape, strict=True)):
-        raise BadFile(
-            path,
-            f"is strongest at {tuple(map(int, peak))}, far from the centre of its grid {shape}. "
-            "Centre it with numpy.fft.fftshift, or give --points if it is not on a grid.",
-        )
-    sampled = energy > 0
-    points = [2 * np.pi * (i - n // 2) / n for i, n in zip(sampled.nonzero(), shape, strict=True)]
-    return kspace[..., sampled], np.stack(points), shape
-
-
-def _evident_coil_axis(path, sizes):
-    if 2 * sizes[0] <= min(sizes[1:]):
-        return "first"
-    if 2 * sizes[2] <= min(sizes[:2]):
-        return "last"
-    raise BadFile(
-        path,
-        f"its axes {sizes} do not show which holds the coils. Say --coil-axis first or last. "
-        "Samples that are not on a grid need --points.",
-    )
-
-
-def _read_complex(path):
-    kspace = read_array(path)
-    if not np.iscomplexobj(kspace):
-        if kspace.ndim < 2 or kspace.shape[-1] != 2:
-            raise BadFile(
-                path,
-                f"holds real numbers of shape {kspace.shape}, but k-space is complex. Save complex "
-                "numbers, or real and imaginary parts along a last axis of size 2.",
-            )
-        kspace = kspace[..., 0] + 1j * kspace[..., 1]
-    if not kspace.any():
-        raise BadFile(path, "holds only zeros.")
-    return kspace
+    return shape

@@ -4,12 +4,12 @@ It starts one rank per GPU or, without one, two on the CPU. The network learns f
 and is tested on a real head scan. All acquisitions are simulated.
 """
 
-import argparse
 import os
 import socket
 import tempfile
 from pathlib import Path
 
+import common
 import mri
 import torch
 import torch.distributed as dist
@@ -49,10 +49,10 @@ class Unrolled(nn.Module):
         return torch.view_as_complex(self.map_parts)
 
     def acquire(self, images):
-        return mri.with_noise(self.nufft(self.maps * images[:, None]), NOISE)
+        return mri.with_noise(self.nufft(images, maps=self.maps), NOISE)
 
     def combine(self, kspace):
-        return (self.maps.conj() * self.nufft.adjoint(self.weights * kspace)).sum(1)
+        return self.nufft.adjoint(self.weights * kspace, maps=self.maps)
 
     def normal(self, x):
         return self.nufft.normal(x, weights=self.weights, maps=self.maps)
@@ -85,15 +85,15 @@ def train(rank, ranks, store, options):
     parallel = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(parallel.parameters(), lr=5e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
-    head = mri.head((options.size, options.size)).to(device)
+    head = common.head((options.size, options.size)).to(device)
     head_kspace = model.acquire(head[None])
     if rank == 0:
         untrained = model(head_kspace).detach()
-        print(f"Untrained network: {mri.relative_error(untrained, head):.1%} error")
+        print(f"Untrained network: {common.relative_error(untrained, head):.1%} error")
 
     losses = []
     for _ in trange(options.steps, desc="Training", disable=rank != 0):
-        truth = mri.phantoms(1, (options.size, options.size)).to(device)
+        truth = common.phantoms(1, (options.size, options.size)).to(device)
         loss = (parallel(model.acquire(truth)) - truth).abs().mean()
         optimizer.zero_grad()
         loss.backward()
@@ -118,29 +118,25 @@ def report(model, truth, kspace, losses, path):
     candidates = [
         mri.conjugate_gradients(model.normal, model.combine(kspace), n) for n in range(25)
     ]
-    baseline = min(candidates, key=lambda image: mri.relative_error(image, truth))
+    baseline = min(candidates, key=lambda image: common.relative_error(image, truth))
 
-    figure, axes = mri.panels(1, 4, "Trained on ellipses, tested on a head (simulated acquisition)")
-    mri.show(axes[0, 0], truth, "Truth")
+    figure, axes = common.panels(
+        1, 4, "Trained on ellipses, tested on a head (simulated acquisition)"
+    )
+    common.show(axes[0, 0], truth, "Truth")
     results = {"Conjugate gradients": baseline[0], "Unrolled network": model(kspace)[0]}
     for panel, (name, image) in zip(axes[0, 1:3], results.items(), strict=True):
-        caption = f"{name}: {mri.relative_error(image, truth):.1%} error"
+        caption = f"{name}: {common.relative_error(image, truth):.1%} error"
         print(caption)
-        mri.show(panel, image, caption)
+        common.show(panel, image, caption)
     axes[0, 3].semilogy(losses, linewidth=0.7)
     axes[0, 3].set(xlabel="Step", title="Training loss on rank 0")
     print(devres.registry)
-    mri.save(figure, path)
+    common.save(figure, path)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=mri.positive, default=96, help="image side (default: 96)")
-    parser.add_argument("--steps", type=mri.positive, default=300, help="(default: 300)")
-    parser.add_argument("--out", type=Path, default=Path("out/unrolled_ddp.png"), help="picture")
-    options = parser.parse_args()
-    if options.size < 16:
-        parser.error("--size must be at least 16")
+    options = common.parse_options("unrolled_ddp", __doc__, None, size=96, steps=300)
 
     # All ranks are on this machine, so gloo has no reason to listen on the network.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))

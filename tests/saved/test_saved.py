@@ -16,7 +16,7 @@ def load_model(version, name="model"):
 
 
 def load_state_dict(version):
-    model = make(scale=7.0)
+    model = make(scale=0.7)
     model.load_state_dict(torch.load(FOLDER / f"format{version}_state_dict.pt", weights_only=True))
     return model
 
