@@ -1,6 +1,7 @@
 """The NUFFT as a module that owns its points and plans."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ from devres.nufft.store import Store
 _POINT_DTYPES = (torch.float32, torch.float64)
 _LARGEST_EXACT_IN_FLOAT32 = 2**24
 _METHODS = ("auto", "toeplitz", "transforms")
+
+# The memory of the points that modules were made from. Learned points leave only this memory when
+# they are loaded. Any other is theirs already, or is FSDP's, which expects to find them there.
+_given_memory: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class Nufft(_torch.AmendedModule):
@@ -71,6 +76,7 @@ class Nufft(_torch.AmendedModule):
         reach = math.inf
         if _has_values(points):
             reach = checks.check_finite(points)
+            _given_memory.add(points.untyped_storage())
             self.plans.doubt_unit(settings, reach, points.shape[-1])
         if isinstance(points, nn.Parameter):
             if not persistent:
@@ -239,18 +245,21 @@ class Nufft(_torch.AmendedModule):
         return amended
 
     def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Fixed points are the caller's tensor, which others may hold too: do not overwrite it."""
+        """Other points must not overwrite the caller's tensor, which other modules may hold too."""
         loaded = state_dict.get(prefix + "points")
         if not isinstance(loaded, Tensor) or nn.utils.parametrize.is_parametrized(self, "points"):
             return
         checks.warn_if_rounded(loaded)
         own = self.points
-        if isinstance(own, nn.Parameter) or own.requires_grad:
-            return  # tied on purpose, and an optimiser may hold it
-        if not (_has_values(own) and _has_values(loaded)):
+        if not (_has_values(own) and _has_values(loaded)) or (own.is_cpu and own.is_shared()):
+            return  # memory shared between processes is meant to be
+        if own.is_contiguous() and torch.equal(own.cpu(), loaded.cpu().to(own.dtype)):
             return
-        if not (own.is_contiguous() and torch.equal(own.cpu(), loaded.cpu().to(own.dtype))):
-            self.points = own.clone(memory_format=torch.contiguous_format)
+        copy = own.detach().clone(memory_format=torch.contiguous_format)
+        if not (isinstance(own, nn.Parameter) or own.requires_grad):
+            self.points = copy
+        elif own.untyped_storage() in _given_memory:
+            own.data = copy  # the same object, so that ties and optimisers hold
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Points that are a view or are shared go in as a copy, since safetensors refuses both."""

@@ -42,6 +42,28 @@ def test_two_modules_alias_one_tensor_until_they_load_their_own(passed_through, 
     assert torch.equal(points, random_points(2, COUNT))
 
 
+@pytest.mark.parametrize("first", [lambda points: points, nn.Parameter], ids=["fixed", "learned"])
+@pytest.mark.parametrize("first_seed", [0, 1])
+def test_a_parameter_made_from_a_shared_tensor_loads_its_own_points_too(first, first_seed):
+    points = random_points(2, COUNT)
+    model = nn.ModuleList([Nufft(first(points), SHAPE), Nufft(nn.Parameter(points), SHAPE)])
+    parameter, loaded = model[1].points, [random_points(2, COUNT, seed=s) for s in (first_seed, 2)]
+    model.load_state_dict({"0.points": loaded[0], "1.points": loaded[1]})
+    assert all(map(torch.equal, [op.points for op in model], loaded))
+    assert model[1].points is parameter
+
+    address = parameter.data_ptr()
+    model.load_state_dict({"0.points": loaded[1], "1.points": loaded[0]})
+    assert parameter.data_ptr() == address
+
+
+@pytest.mark.parametrize("kind", [lambda points: points, nn.Parameter], ids=["fixed", "learned"])
+def test_points_shared_between_processes_are_loaded_in_place(kind):
+    op, loaded = Nufft(kind(random_points(2, COUNT)), SHAPE), random_points(2, COUNT, seed=1)
+    op.share_memory().load_state_dict({"points": loaded})
+    assert op.points.is_shared() and torch.equal(op.points, loaded)
+
+
 def test_loading_keeps_parameters_tied_and_unchanged_points_aliased():
     for points, seed in (nn.Parameter(random_points(2, COUNT)), 1), (random_points(2, COUNT), 0):
         model, loaded = pair_of(points), random_points(2, COUNT, seed=seed)
