@@ -185,19 +185,19 @@ class Call {
     };
     return block >= 1 && axis.size >= 1 && axis.size == model.size && axis.size <= length &&
            is(axis.padded, block, length) && is(axis.spectrum, block, length) &&
-           is(axis.product, block, length) &&
+           is(axis.result, block, length) &&
            (!transposes || is(axis.transposed, channels_ * length, pixels_));
   }
 
   bool read_axis(PyObject* fields, Axis<T>& axis) {
     Py_ssize_t size;
-    PyObject *padded, *spectrum, *product, *forward, *inverse, *transposed;
-    if (!PyArg_ParseTuple(fields, "nOOOOOO", &size, &padded, &spectrum, &product, &forward,
-                          &inverse, &transposed))
+    PyObject *padded, *spectrum, *result, *forward, *inverse, *transposed;
+    if (!PyArg_ParseTuple(fields, "nOOOOOO", &size, &padded, &spectrum, &result, &forward, &inverse,
+                          &transposed))
       return false;
     axis.size = size;
     return read_rows(padded, axis.padded) && read_rows(spectrum, axis.spectrum) &&
-           read_rows(product, axis.product) && read_fft(forward, axis.forward) &&
+           read_rows(result, axis.result) && read_fft(forward, axis.forward) &&
            read_fft(inverse, axis.inverse) &&
            (transposed == Py_None || read_rows(transposed, axis.transposed));
   }

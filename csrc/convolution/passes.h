@@ -31,24 +31,9 @@ struct Fft {
 template <class T>
 struct Axis {
   size_t size;
-  Matrix<T> padded, spectrum, product;  // a block of rows each; `padded` is zero from `size` on
-  Fft forward, inverse;                 // from padded and from product, both into spectrum
+  Matrix<T> padded, spectrum, result;  // a block of rows each; `padded` is zero from `size` on
+  Fft forward, inverse;                // from padded to spectrum, and from there to result
   Matrix<T> transposed;  // each channel's padded length by all rows; empty for the first axis
-};
-
-// One element of the kernel's matrix: planes[real] + i · sign · planes[imag].
-struct Element {
-  int real, imag, sign;
-};
-
-template <class T>
-struct Kernel {
-  const T* planes;  // with their axes reversed, which is the order in which the passes meet them
-  size_t plane_size;
-  const Element* matrix;
-  size_t channels;
-
-  Kernel from(size_t offset) const { return {planes + offset, plane_size, matrix, channels}; }
 };
 
 template <class T>
@@ -84,14 +69,13 @@ class Passes {
     const size_t first = part * axis.padded.rows;
     const size_t count = std::min(axis.padded.rows, transposed_.columns - first);
     for (size_t channel = 0; channel < channels(); ++channel) {
-      const Matrix<T> grid{transposed_[channel * length()], length(), transposed_.columns,
-                           transposed_.pitch};
+      const Matrix<T> grid = transposed_.slice(channel * length(), length());
       if (pass == 0) {
         for (size_t i = 0; i < count; ++i) load(operands_, channel, stored(first + i), axis, i);
         axis.forward();
         transpose<true>(axis.spectrum, count, grid, first);
       } else {
-        transpose<false>(axis.product, count, grid, first);
+        transpose<false>(axis.spectrum, count, grid, first);
         axis.inverse();
         for (size_t i = 0; i < count; ++i) store(axis, i, operands_, channel, stored(first + i));
       }
@@ -132,24 +116,16 @@ class Passes {
     for (size_t i = 0; i < count; ++i)
       for (size_t k = 0; k < channels; ++k) load(operands, k, first + i, axis, i * channels + k);
     axis.forward();
-    for (size_t i = 0; i < count; ++i)
-      mix(operands.kernel.from((first + i) * length), axis, i * channels);
+    for (size_t i = 0; i < count; ++i) {
+      const Kernel<T> kernel = operands.kernel.from((first + i) * length);
+      if (channels == 1 && !kernel.matrix->sign)
+        scale(axis.spectrum[i], kernel.planes + kernel.matrix->real * kernel.plane_size, length);
+      else
+        mix(kernel, axis.spectrum.slice(i * channels, channels), axis.result.slice(0, channels));
+    }
     axis.inverse();
     for (size_t i = 0; i < count; ++i)
       for (size_t k = 0; k < channels; ++k) store(axis, i * channels + k, operands, k, first + i);
-  }
-
-  // product = matrix · spectrum, for the channels of one row, which start at `slot`.
-  static void mix(const Kernel<T>& kernel, const Axis<T>& axis, size_t slot) {
-    for (size_t k = 0; k < kernel.channels; ++k)
-      for (size_t l = 0; l < kernel.channels; ++l) {
-        const auto [real, imag, sign] = kernel.matrix[k * kernel.channels + l];
-        const auto by = l ? (sign ? scale<true, true, T> : scale<true, false, T>)
-                          : (sign ? scale<false, true, T> : scale<false, false, T>);
-        by(axis.spectrum[slot + l], kernel.planes + real * kernel.plane_size,
-           kernel.planes + imag * kernel.plane_size, T(sign), axis.product[slot + k],
-           axis.padded.columns);
-      }
   }
 
   // Where the operands keep a row of the centred image.
@@ -189,7 +165,7 @@ class Passes {
                     size_t row) {
     Complex<T>* target = to.target + channel * to.channel_pitch;
     each_stretch(to, row, axis.size, [&](size_t theirs, size_t ours, size_t count) {
-      const Complex<T>* result = axis.spectrum[slot] + ours;
+      const Complex<T>* result = axis.result[slot] + ours;
       if (!to.coil)
         std::copy_n(result, count, target + theirs);
       else if (to.add)

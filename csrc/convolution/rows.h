@@ -25,6 +25,7 @@ struct Matrix {
   size_t rows, columns, pitch;
 
   Complex<T>* operator[](size_t row) const { return data + row * pitch; }
+  Matrix slice(size_t first, size_t count) const { return {(*this)[first], count, columns, pitch}; }
 };
 
 template <class T>
@@ -49,38 +50,96 @@ DEVRES_VECTORISED void multiply_conjugate(const Complex<T>* __restrict a,
   }
 }
 
-// out (+)= values · (real + i · sign · imag), where `imag` is read only if `kComplex`.
-//
 // Spelled out, since GCC would take the values apart and put them together again.
-template <bool kAdd, bool kComplex, class T>
-DEVRES_VECTORISED void scale(const Complex<T>* __restrict values, const T* __restrict real,
-                             const T* __restrict imag, T sign, Complex<T>* __restrict out,
+template <class T>
+DEVRES_VECTORISED void scale(Complex<T>* __restrict values, const T* __restrict factors,
                              size_t count) {
   typedef T Eight __attribute__((vector_size(8 * sizeof(T))));
-  const Eight signs{-sign, sign, -sign, sign, -sign, sign, -sign, sign};
   size_t i = 0;
   for (; i + 8 <= count; i += 8) {
-    Eight a, b = {};
-    std::memcpy(&a, real + i, sizeof a);
-    if (kComplex) std::memcpy(&b, imag + i, sizeof b);
-#pragma GCC unroll 2
-    for (size_t j = 0; j < 8; j += 4) {
-      Eight v, sum;
-      std::memcpy(&v, values + i + j, sizeof v);
-      Eight product =
-          v * Eight{a[j], a[j], a[j + 1], a[j + 1], a[j + 2], a[j + 2], a[j + 3], a[j + 3]};
-      if (kComplex)
-        product += Eight{v[1], v[0], v[3], v[2], v[5], v[4], v[7], v[6]} * signs *
-                   Eight{b[j], b[j], b[j + 1], b[j + 1], b[j + 2], b[j + 2], b[j + 3], b[j + 3]};
-      if (kAdd) std::memcpy(&sum, out + i + j, sizeof sum), product += sum;
-      std::memcpy(out + i + j, &product, sizeof product);
-    }
+    Eight by, low, high;
+    __builtin_prefetch(factors + i + count);  // the next row's
+    std::memcpy(&by, factors + i, sizeof by);
+    std::memcpy(&low, values + i, sizeof low);
+    std::memcpy(&high, values + i + 4, sizeof high);
+    low *= Eight{by[0], by[0], by[1], by[1], by[2], by[2], by[3], by[3]};
+    high *= Eight{by[4], by[4], by[5], by[5], by[6], by[6], by[7], by[7]};
+    std::memcpy(values + i, &low, sizeof low);
+    std::memcpy(values + i + 4, &high, sizeof high);
   }
-  for (; i < count; ++i) {
-    const T a = real[i], b = kComplex ? sign * imag[i] : 0;
-    const T re = values[i].real * a - values[i].imag * b;
-    const T im = values[i].imag * a + values[i].real * b;
-    out[i] = kAdd ? Complex<T>{out[i].real + re, out[i].imag + im} : Complex<T>{re, im};
+  for (; i < count; ++i) values[i] = {values[i].real * factors[i], values[i].imag * factors[i]};
+}
+
+// One element of a kernel's matrix: planes[real] + i · sign · planes[imag].
+struct Element {
+  int real, imag, sign;
+};
+
+template <class T>
+struct Kernel {
+  const T* planes;  // with their axes reversed, which is the order in which the passes meet them
+  size_t plane_size;
+  const Element* matrix;
+  size_t channels;
+
+  Kernel from(size_t offset) const { return {planes + offset, plane_size, matrix, channels}; }
+};
+
+// A stretch of one row of `mix`, from column `first` on, summed in `kCount` registers for each
+// part. V is a vector of T, or T itself. Inlined by force, so that it gets its caller's instruction
+// set.
+template <class V, size_t kCount, class T>
+[[gnu::always_inline]] inline void mix_stretch(const Kernel<T>& kernel, const Element* row,
+                                               Matrix<T> parts, size_t first, Complex<T>* out) {
+  constexpr size_t width = sizeof(V) / sizeof(T);
+  V real[kCount] = {}, imag[kCount] = {};
+  // Adds the channel times the plane, and times sign · i unless the sign is zero.
+  const auto add = [&](size_t channel, int plane, int sign) __attribute__((always_inline)) {
+    const T* given = reinterpret_cast<const T*>(parts[channel]) + first;
+    const T* factors = kernel.planes + plane * kernel.plane_size + first;
+    for (size_t j = 0; j < kCount; ++j) {
+      if (j % 2 == 0) __builtin_prefetch(factors + j * width + parts.columns);  // the next row's
+      V factor, x, y;
+      std::memcpy(&factor, factors + j * width, sizeof(V));
+      std::memcpy(&x, given + j * width, sizeof(V));
+      std::memcpy(&y, given + j * width + parts.columns, sizeof(V));
+      x *= factor, y *= factor;
+      if (sign == 0) real[j] += x, imag[j] += y;
+      if (sign > 0) real[j] -= y, imag[j] += x;
+      if (sign < 0) real[j] += y, imag[j] -= x;
+    }
+  };
+  for (size_t channel = 0; channel < kernel.channels; ++channel) {
+    add(channel, row[channel].real, 0);
+    if (row[channel].sign > 0) add(channel, row[channel].imag, 1);
+    if (row[channel].sign < 0) add(channel, row[channel].imag, -1);
+  }
+  for (size_t j = 0; j < kCount; ++j) {
+    T reals[width], imags[width];
+    std::memcpy(reals, &real[j], sizeof(V));
+    std::memcpy(imags, &imag[j], sizeof(V));
+    for (size_t i = 0; i < width; ++i) out[first + j * width + i] = {reals[i], imags[i]};
+  }
+}
+
+// Multiplies the rows of `values`, one for each channel, by the kernel's matrix, column by column.
+//
+// Each row is used by every other, so it pays to take its real and imaginary parts apart first.
+template <class T>
+DEVRES_VECTORISED void mix(Kernel<T> kernel, Matrix<T> values, Matrix<T> scratch) {
+  typedef T Vector __attribute__((vector_size(32)));
+  const size_t count = values.columns, width = 4 * sizeof(Vector) / sizeof(T);
+  for (size_t channel = 0; channel < kernel.channels; ++channel) {
+    const Complex<T>* __restrict given = values[channel];
+    T* __restrict parts = reinterpret_cast<T*>(scratch[channel]);
+    for (size_t i = 0; i < count; ++i) parts[i] = given[i].real, parts[count + i] = given[i].imag;
+  }
+  for (size_t channel = 0; channel < kernel.channels; ++channel) {
+    const Element* row = kernel.matrix + channel * kernel.channels;
+    size_t i = 0;
+    for (; i + width <= count; i += width)
+      mix_stretch<Vector, 4>(kernel, row, scratch, i, values[channel]);
+    for (; i < count; ++i) mix_stretch<T, 1>(kernel, row, scratch, i, values[channel]);
   }
 }
 

@@ -252,7 +252,7 @@ def with_last_axis(**changes):
         {"lanes": lambda lanes: (lanes[0] * 2,)},
         with_last_axis(size=lambda _: 99),
         with_last_axis(spectrum=lambda block: block[1:]),
-        with_last_axis(product=lambda block: block[:, ::-1]),
+        with_last_axis(result=lambda block: block[:, ::-1]),
         with_last_axis(transposed=lambda _: None),
         with_last_axis(transposed=lambda grid: grid[:, 1:]),
         with_last_axis(forward=lambda _: (0, None)),

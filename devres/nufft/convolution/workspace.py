@@ -49,7 +49,7 @@ class Axis(NamedTuple):
     size: int
     padded: np.ndarray
     spectrum: np.ndarray
-    product: np.ndarray
+    result: np.ndarray
     forward: ffts.Step
     inverse: ffts.Step
     transposed: np.ndarray | None
@@ -85,17 +85,17 @@ def make_lanes(layout: Layout) -> Lanes:
     dtype = np.dtype(np.complex64 if layout.dtype == torch.complex64 else np.complex128)
 
     def make_axis(size: int, block: tuple[int, int], grid: tuple[int, int] | None) -> Axis:
-        padded, spectrum, product = (ffts.zero_rows(*block, dtype) for _ in range(3))
+        padded, spectrum, result = (ffts.zero_rows(*block, dtype) for _ in range(3))
         threads = max(1, min(layout.fft_threads, padded.size // _LEAST_SIZE_PER_FFT_THREAD))
         plan = functools.partial(
             ffts.plan_fft, layout.library, threads=threads, measure=layout.measure
         )
         forward = plan(padded, spectrum, inverse=False)
-        inverse = plan(product, spectrum, inverse=True)
+        inverse = plan(spectrum, result, inverse=True)
         if layout.measure:  # FFTW's trials have written over the padding
             padded.fill(0)
         transposed = None if grid is None else ffts.zero_rows(*grid, dtype)
-        return Axis(size, padded, spectrum, product, forward, inverse, transposed)
+        return Axis(size, padded, spectrum, result, forward, inverse, transposed)
 
     def make_lane(lane: int) -> tuple[Axis, ...]:
         axes = zip(layout.shape, _shapes(layout, lane), strict=True)
