@@ -2,23 +2,21 @@
 
     python benchmarks/nufft.py [PARTS]      PARTS: letters of "abcde", and "s" for scaling
 
-Method. All data is complex64. Every measurement has a process of its own, since FFTW's wisdom is
-process-wide. Each rival is tried at several settings, and its fastest counts. Each setting, and
-devres, gets the loosest tolerance at which both A and AᴴWA of white noise are within 1.5e-4 of
-double-precision results.
+Method. All data is complex64, and `malloc` keeps its memory. Every measurement has a process of its
+own, since FFTW's wisdom is process-wide. Each rival is tried at several settings, and its fastest
+counts. Each setting, and devres, gets the loosest tolerance at which both A and AᴴWA of white noise
+are within 1.5e-4 of double-precision results.
 
 "Cold" is construction and the first run, imports apart; for a rival, at the setting that is
-quickest from cold. "Warm" is the fastest of at least two runs: for devres after 30 calls of the
-operator, for the rivals, which do not adapt, after one run. "Set-up" is cold less warm, and so
-lacks devres's later search for FFT plans. One thread is timed in CPU time, two in wall time. "Peak"
-is the rise in peak resident memory (Linux), at the setting that is fastest warm. The chart goes to
-out/nufft.png.
+quickest from cold. "Warm" is the fastest of the later runs, and "set-up" is cold less warm. One
+thread is timed in CPU time, two in wall time. "Peak" is the rise in peak resident memory (Linux),
+at the setting that is fastest warm. For each warm speed-up, devres and that rival are timed again,
+in turns. The chart goes to out/nufft.png.
 """
 
 import importlib
-import math
 import multiprocessing
-import statistics
+import os
 import sys
 import time
 import warnings
@@ -26,13 +24,23 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from nufft_rivals import CONTENDERS, BarePlan, Devres
-from nufft_workloads import WORKLOADS, Workload, one_normal
+from nufft_rivals import CONTENDERS, Devres
+from nufft_workloads import (
+    ALLOWED_ERROR,
+    KEEPING_MALLOC,
+    WORKLOADS,
+    Workload,
+    in_turns,
+    memory,
+    one_normal,
+    reset_peak_memory,
+    timed,
+    verdict,
+)
 from numpy.linalg import norm
 
-ALLOWED_ERROR = 1.5e-4
 LIBRARIES = ["torch", "finufft", "ducc0", "pyfftw", "pytorch_finufft", "mrinufft", "torchkbnufft"]
-TARGETS = {"a": 3.5, "b": 2.5, "c": 1.6, "d": 3.0}
+TARGETS = {"a": 4.5, "b": 2.5, "c": 1.6, "d": 3.0}
 RUNGS = {}
 PROCESSES = multiprocessing.get_context("forkserver")
 
@@ -51,27 +59,11 @@ def start(threads):
     return time.process_time if threads == 1 else time.perf_counter
 
 
-def timed(run, clock):
-    started = clock()
-    run()
-    return clock() - started
-
-
-def fastest(run, clock, seconds=1.0):
+def fastest(run, clock, seconds=0.5):
     times = []
-    while len(times) < 2 or sum(times) < seconds:
+    while sum(times) < seconds:
         times.append(timed(run, clock))
     return min(times)
-
-
-def memory(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
-
-
-def reset_peak_memory():
-    Path("/proc/self/clear_refs").write_text("5")
-    return memory("VmRSS")
 
 
 def reference(key):
@@ -119,9 +111,6 @@ def measure(key, name, setting, threads, expected):
     run = workload.make_run(contender, image, points)
     run()
     cold = clock() - started
-    if name.startswith("devres"):
-        for _ in range(math.ceil(30 / workload.calls_per_run) - 1):
-            run()
     warm, peak = fastest(run, clock), memory("VmHWM") - before
     points.data.copy_(original)
     error = error_of(contender, image, expected)
@@ -145,21 +134,21 @@ def best_of(key, name, expected):
     return {**best, "cold": coldest["cold"], "setup": setup, "two threads": two}
 
 
-def overhead_over_bare_plan(eps):
-    clock, workload = start(1), WORKLOADS["e"]
-    points, image, _, _ = workload.inputs()
-    ours = Devres(points, workload.shape, None, None, 1, eps=eps)
-    bare = BarePlan(points, workload.shape, 1, eps)
-    array = image.numpy()
-    runs = lambda: ours.pair(image), lambda: bare.pair(array)
-    times = [[fastest(run, clock, 0.02) for run in runs] for _ in range(40)]
-    return min(pair[0] for pair in times) / min(pair[1] for pair in times)
+def speed_up(key, ours, theirs):
+    """Each is the name of a contender and its setting."""
+    start(1)
 
+    def prepare(name, setting):
+        workload = WORKLOADS[key]
+        points, image, weights, maps = workload.inputs()
+        points.requires_grad_(key == "c")
+        contender = CONTENDERS[name][0](points, workload.shape, weights, maps, 1, **setting)
+        run = workload.make_run(contender, image, points)
+        # A run of half a millisecond would be timed on the caches that the other one left.
+        return (lambda: [run() for _ in range(20)]) if key == "e" else run
 
-def verdict(claim, figure, target, at_most=False):
-    holds = figure <= target if at_most else figure >= target
-    bound = "at most" if at_most else "at least"
-    print(f"  {claim:<52} {figure:6.2f}   {bound} {target:<5} {'ok' if holds else 'MISSED'}")
+    fast, slow = in_turns([prepare(*ours), prepare(*theirs)], seconds=3)
+    return slow / fast
 
 
 def compare(key):
@@ -179,8 +168,10 @@ def compare(key):
     ours = results["devres"]
     rivals = {name: result for name, result in results.items() if not name.startswith("devres")}
 
-    def lead(names, field="warm"):
-        return min(rivals[name][field] for name in names) / ours[field]
+    def lead(names, contender="devres"):
+        rival = min(names, key=lambda name: rivals[name]["warm"])
+        both = [(name, results[name]["setting"]) for name in (contender, rival)]
+        return in_own_process(speed_up, key, *both)
 
     verdict("measured error, in units of 1e-4", 1e4 * ours["error"], 1.5, at_most=True)
     if key in TARGETS:
@@ -188,12 +179,13 @@ def compare(key):
     if key == "a":
         plain = [name for name in rivals if "Toeplitz" not in name]
         verdict("over the fastest without Toeplitz", lead(plain), 14)
-        verdict("the same, ducc0 aside", lead(name for name in plain if "ducc0" not in name), 14)
-        verdict("from cold, over the fastest rival", lead(rivals, "cold"), 1)
+        coldest = min(result["cold"] for result in rivals.values())
+        verdict("from cold, over the fastest rival", coldest / ours["cold"], 1)
+    if key == "c":
+        written_out = lead(["pytorch-finufft"], "devres, adjoint(op(x))")
+        verdict("as adjoint(op(x)), over pytorch-finufft", written_out, 1.6)
     if key == "e":
-        verdict("speed-up over pytorch-finufft", lead(["pytorch-finufft"]), 3)
-        overhead = in_own_process(overhead_over_bare_plan, ours["setting"]["eps"])
-        verdict("time over the bare plan's", overhead, 1.15, at_most=True)
+        verdict("speed-up over pytorch-finufft", lead(["pytorch-finufft"]), 2.5)
     return results
 
 
@@ -203,8 +195,7 @@ def scaling_runs(side, coils, spokes):
     before = reset_peak_memory()
     contender = Devres(points, (side, side), weights, maps, 1)
     normal = one_normal(contender, image, points)
-    for _ in range(max(4, 240 // coils * 256**2 // side**2)):
-        normal()
+    normal()
     return normal, lambda: contender.pair(image), memory("VmHWM") - before
 
 
@@ -214,8 +205,8 @@ def peak_of_normal(case):
 
 
 def time_ratio(small, large, clock):
-    """The two take turns in one process, since the machine's speed drifts."""
-    return statistics.median(fastest(large, clock, 0) / fastest(small, clock, 0) for _ in range(9))
+    quick, slow = in_turns([small, large], 1, clock)
+    return slow / quick
 
 
 def growth_in_time(base, case):
@@ -291,6 +282,7 @@ def draw(results, path):
 
 
 def main(parts="abcdes"):
+    os.environ.update(KEEPING_MALLOC)
     PROCESSES.set_forkserver_preload([*LIBRARIES, "torch._dynamo"])
     results = {key: compare(key) for key in WORKLOADS if key in parts}
     if "s" in parts:

@@ -30,6 +30,13 @@ class Devres:
         return self.op(x if self.maps is None else x * self.maps[0])
 
 
+class DevresTransforms(Devres):
+    """The same sum, written out as a user of another library would write it."""
+
+    def normal(self, x):
+        return self.op.adjoint(self.weights * self.op(x, maps=self.maps), maps=self.maps)
+
+
 class TwoTransforms:
     def __init__(self, points, shape, weights, maps, threads, **setting):
         self.points, self.shape, self.weights, self.maps = points, shape, weights, maps
@@ -153,20 +160,6 @@ class TorchKbToeplitz:
         return self.convolve(x[None, None], self.kernel, smaps=self.maps, norm="ortho")[0, 0]
 
 
-class BarePlan:
-    """A library plan on NumPy arrays, as devres would make it, with no torch and no checks."""
-
-    def __init__(self, points, shape, threads, eps):
-        import ducc0
-
-        self.plan = ducc0.nufft.plan(
-            nu2u=False, coord=points.numpy().T, grid_shape=shape, epsilon=eps, nthreads=threads
-        )
-
-    def pair(self, x):
-        return self.plan.nu2u(forward=False, points=self.plan.u2nu(forward=True, grid=x))
-
-
 def _loosest_first(**setting):
     return [{**setting, "eps": eps} for eps in (8e-4, 4e-4, 2e-4, 1e-4, 5e-5, 3e-5)]
 
@@ -183,6 +176,7 @@ _KAISER_BESSEL = [[{"numpoints": 5, "table_oversamp": 2**15}]]  # the default ta
 CONTENDERS = {
     "devres": (Devres, "abcde", [_loosest_first()]),
     "devres, FINUFFT": (Devres, "abcde", [_loosest_first(backend="finufft")]),
+    "devres, adjoint(op(x))": (DevresTransforms, "c", [_loosest_first()]),
     "pytorch-finufft": (PytorchFinufft, "abcde", _FINUFFT),
     "mri-nufft": (MriNufft, "abcde", _FINUFFT),
     "mri-nufft, ducc0": (MriNufft, "ade", [_loosest_first(backend="ducc0")]),  # has no autograd

@@ -1,11 +1,49 @@
-"""The five workloads of benchmarks/nufft.py. It measures nothing by itself."""
+"""The workloads of benchmarks/nufft.py, and the measures that nufft_dynamic.py shares with it."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
+
+ALLOWED_ERROR = 1.5e-4
+# By default glibc returns large blocks to the system, and a rival that makes many temporaries
+# spends a quarter of its time on page faults.
+KEEPING_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def in_turns(runs, seconds, clock=time.process_time):
+    """The fastest time of each. They take turns, since the machine's speed drifts."""
+    rounds = []
+    while len(rounds) < 3 or sum(map(sum, rounds[1:])) < seconds:
+        rounds.append([timed(run, clock) for run in runs])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def timed(run, clock):
+    started = clock()
+    run()
+    return clock() - started
+
+
+def memory(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
+
+
+def reset_peak_memory():
+    Path("/proc/self/clear_refs").write_text("5")
+    return memory("VmRSS")
+
+
+def verdict(claim, figure, target, at_most=False):
+    holds = figure <= target if at_most else figure >= target
+    bound = "at most" if at_most else "at least"
+    outcome = "ok" if holds else "MISSED"
+    print(f"  {claim:<52} {figure:6.2f}   {bound} {target:<5g} {outcome}", flush=True)
 
 
 def radial(spokes, samples, ndim=2):
@@ -20,20 +58,21 @@ def radial(spokes, samples, ndim=2):
     return (torch.stack(directions)[:, :, None] * radius).flatten(1).float()
 
 
-def conjugate_gradients(contender, image, points):
-    def solve():
-        x, residual, direction = torch.zeros_like(image), image.clone(), image.clone()
-        energy = _dot(residual, residual)
-        for _ in range(10):
-            product = contender.normal(direction)
-            step = energy / _dot(direction, product)
-            x.add_(direction, alpha=step)
-            residual.sub_(product, alpha=step)
-            energy, previous = _dot(residual, residual), energy
-            direction = torch.add(residual, direction, alpha=energy / previous)
-        return x
+def solve(normal, b, iterations):
+    x, residual, direction = torch.zeros_like(b), b.clone(), b.clone()
+    energy = _dot(residual, residual)
+    for _ in range(iterations):
+        product = normal(direction)
+        step = energy / _dot(direction, product)
+        x.add_(direction, alpha=step)
+        residual.sub_(product, alpha=step)
+        energy, previous = _dot(residual, residual), energy
+        direction = torch.add(residual, direction, alpha=energy / previous)
+    return x
 
-    return solve
+
+def conjugate_gradients(contender, image, points):
+    return lambda: solve(contender.normal, image, 10)
 
 
 def _dot(a, b):
@@ -85,7 +124,6 @@ class Workload:
     coils: int  # 0: neither maps nor weights
     spokes: tuple[int, int]
     make_run: Callable
-    calls_per_run: int = 1
 
     def inputs(self):
         """Points, an image of white noise, ramp weights and maps."""
@@ -100,8 +138,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "a": Workload("CG-SENSE", (256, 256), 8, (402, 512), conjugate_gradients, 10),
-    "b": Workload("unrolled training step", (256, 256), 8, (64, 512), unrolled_training, 6),
+    "a": Workload("CG-SENSE", (256, 256), 8, (402, 512), conjugate_gradients),
+    "b": Workload("unrolled training step", (256, 256), 8, (64, 512), unrolled_training),
     "c": Workload("gradient for the points", (256, 256), 8, (64, 512), trajectory_gradient),
     "d": Workload("AᴴA in 3-D", (96, 96, 96), 2, (2600, 192), one_normal),
     "e": Workload("many small transforms", (64, 64), 0, (32, 128), small_pair),
