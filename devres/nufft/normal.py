@@ -13,6 +13,7 @@ from torch import Tensor
 
 import devres
 from devres.core import is_out_of_memory, retry_if_out_of_memory
+from devres.core.registry import registry
 from devres.nufft import host, plan, transforms
 from devres.nufft.checks import Settings, storable
 from devres.nufft.convolution import correlation, costs, kernel
@@ -89,14 +90,15 @@ class NufftNormal(LinearMap):
 
     def _by_maps(self, call: FrozenCall, x: Tensor, y: Tensor) -> Tensor:
         """From Σ_c Re⟨S_c y, T S_c x⟩, where T is this map without maps. No coil image is saved."""
-        tensors = {name: each for name, each in call.tensors.items() if name != "maps"}
-        axis = self._batch_ndim(tensors, x)
+        axis, ones = (
+            self._batch_ndim(call.tensors, x),
+            torch.ones(1, *self.shape, dtype=x.dtype, device=x.device),
+        )
 
         def product(maps: Tensor) -> list[Tensor]:
             maps = _with_batch(moved(maps, x), len(self.shape) + 1, axis)
-            maps = maps.unsqueeze(axis + 1) if "basis" in tensors else maps
-            coils = apply(self, call.owner, x.unsqueeze(axis) * maps, tensors, False)
-            return [coils * maps.conj()]
+            maps = maps.unsqueeze(axis + 1) if "basis" in call.tensors else maps
+            return [call.apply(x.unsqueeze(axis) * maps, False, maps=ones) * maps.conj()]
 
         found = []
         for maps in self._coil_groups(call.tensors["maps"], x, x.numel()):
@@ -214,7 +216,7 @@ class _FrozenNormal(Frozen):
             self._kernel = store.kernels.use(x, settings, recipe, points, weights, basis)
 
     def _is_within_budget(self, x: Tensor) -> bool:
-        budget = devres.registry.budget(x.device)
+        budget = registry.budget(x.device)
         if budget is None:
             return True
         sources = sum(each.nbytes for each in self._tensors.values())

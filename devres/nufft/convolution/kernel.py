@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import devres
 from devres.core import devices, is_out_of_memory
+from devres.core.resource import DeviceResource
 from devres.nufft import host
 from devres.nufft.checks import Settings, check_finite, in_radians
 from devres.nufft.convolution.chunks import moved
@@ -204,11 +204,12 @@ class Kernel(NamedTuple):
     reach: float  # of the points
 
 
-class ToeplitzKernels(devres.DeviceResource):
+class ToeplitzKernels(DeviceResource):
     """Used as `use(data, settings, recipe, points, weights, basis)`; the last two may be None."""
 
     shareable = True
     _recurring_nbytes = _RECURRING_NBYTES
+    _expects_edits = True  # as of learned points
     _max_plans_name = "op.plans.kernels.max_plans"
     _not_state = ("_room_for_retry",)
 

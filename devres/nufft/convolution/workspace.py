@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-import devres
+from devres.core.resource import DeviceResource
 from devres.nufft import _convolution, host
 from devres.nufft.convolution import ffts
 from devres.nufft.convolution.kernel import padded_shape
@@ -164,7 +164,7 @@ class Workspace:
             self._lanes = ()
 
 
-class ToeplitzWorkspaces(devres.DeviceResource):
+class ToeplitzWorkspaces(DeviceResource):
     """Used as `use(data, layout)`. The buffers are on the host, and do not depend on the points."""
 
     _max_plans_name = "op.plans.workspaces.max_plans"
