@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from devres.core.devices import has_float64
 from devres.nufft import backends
 
 Shape = tuple[int, ...]
@@ -315,13 +314,6 @@ def as_complex(data: Tensor) -> Tensor:
     if dtype is torch.complex64 or dtype is torch.complex128:
         return data
     return data.to(torch.complex128 if dtype is torch.float64 else torch.complex64)
-
-
-def storable(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor itself, or in single precision if `device` has no double, as Apple's MPS."""
-    if tensor.dtype not in (torch.float64, torch.complex128) or has_float64(device):
-        return tensor
-    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
 
 
 def broadcast(data: Tensor, batch: Shape, core_ndim: int) -> Tensor:

@@ -15,7 +15,7 @@ import devres
 from devres.core import is_out_of_memory, retry_if_out_of_memory
 from devres.core.registry import registry
 from devres.nufft import host, plan, transforms
-from devres.nufft.checks import Settings, storable
+from devres.nufft.checks import Settings
 from devres.nufft.convolution import correlation, costs, kernel
 from devres.nufft.convolution.chunks import Operands, chunk_size, in_chunks, moved, part
 from devres.nufft.convolution.convolve import convolve, work_nbytes
@@ -35,7 +35,7 @@ def normal(
 ) -> Tensor:
     """For checked arguments, and a complex `x` that has been broadcast to the whole batch."""
     given = {"points": points, "weights": weights, "basis": basis}
-    tensors = {name: storable(each, x.device) for name, each in given.items() if each is not None}
+    tensors = {name: each for name, each in given.items() if each is not None}
     if maps is not None:
         # Users align the maps with the last axes of the batch.
         missing = x.ndim + (basis is None) - maps.ndim

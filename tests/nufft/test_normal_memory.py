@@ -143,7 +143,8 @@ def test_a_kernel_that_does_not_fit_is_tried_again_only_once_there_is_room(devic
 def test_torch_s_own_refusal_on_the_host_counts_as_out_of_memory(monkeypatch):
     op, x = Nufft(random_points(2, COUNT), SHAPE), random_data(*SHAPE)
     monkeypatch.setattr(kernel, "build_kernel", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    assert torch.equal(op.normal(x), op.normal(x, method="transforms"))
+    assert error(op.normal(x), op.adjoint(op(x))) < 1e-6
+    assert kernels(op) == 0
 
 
 def test_a_backward_pass_without_room_for_the_kernel_keeps_its_forward_s_values(devices):

@@ -22,7 +22,7 @@ class Operands(NamedTuple):
     maps: Tensor | None  # (*batch, C, *shape), where any axis of the batch may have size 1
     out: Tensor  # like the images, and contiguous
     batch_ndim: int
-    region: Region = ()  # where a chunk lies in the batch
+    region: Region = ()  # where a chunk lies in the batch, unless it is all of it
     add: bool = False  # whether `out` holds the sum over earlier coils
 
     @property
@@ -51,15 +51,13 @@ def in_chunks(
 
     A chunk never spans the first `singly` axes of the batch.
     """
-    images, maps, out, batch_ndim, *_ = whole
-    sizes = (*images.shape[:batch_ndim], whole.coils)
+    sizes = (*whole.images.shape[: whole.batch_ndim], whole.coils)
     size = min(size, math.prod(sizes[singly:]))
     while True:
         try:
-            for region in regions(sizes, size):
-                batch, add = region[:-1], region[-1].start > 0
-                some = None if maps is None else moved(part(maps, region), images)
-                work(Operands(images[batch], some, out[batch], batch_ndim, batch, add))
+            for chunk in [whole] if size == math.prod(sizes) else _split(whole, sizes, size):
+                maps = None if chunk.maps is None else moved(chunk.maps, chunk.images)
+                work(chunk._replace(maps=maps))
             return
         except Exception as error:
             if size == 1 or not is_out_of_memory(error):
@@ -67,18 +65,23 @@ def in_chunks(
         size //= 2
 
 
-def regions(sizes: tuple[int, ...], most: int) -> Iterator[Region]:
-    """Cover an array, in order, with contiguous blocks of at most `most` elements."""
+def _split(whole: Operands, sizes: tuple[int, ...], most: int) -> Iterator[Operands]:
+    """In order, and so that each chunk of a contiguous tensor is contiguous."""
     axes = []
     for size in reversed(sizes):
         step = max(1, most)
         axes.append([slice(first, first + step) for first in range(0, size, step)])
         most //= size
-    return itertools.product(*reversed(axes))
+    for region in itertools.product(*reversed(axes)):
+        batch, add = region[:-1], region[-1].start > 0
+        maps = None if whole.maps is None else part(whole.maps, region)
+        yield Operands(whole.images[batch], maps, whole.out[batch], whole.batch_ndim, batch, add)
 
 
 def part(tensor: Tensor, region: Region) -> Tensor:
     """What goes with that region of the batch. An axis of size 1 goes with all of it."""
+    if not region:
+        return tensor
     pairs = zip(region, tensor.shape, strict=False)
     return tensor[tuple(some if size > 1 else slice(None) for some, size in pairs)]
 
@@ -86,5 +89,7 @@ def part(tensor: Tensor, region: Region) -> Tensor:
 def moved(tensor: Tensor, like: Tensor) -> Tensor:
     """On the device of `like` and in its precision, and still real if it was."""
     dtype = like.dtype if tensor.is_complex() else like.dtype.to_real()
+    if (tensor.dtype, tensor.device) == (dtype, like.device):
+        return tensor
     # In two steps, and narrowed before it moves, since a device may have no double precision.
     return tensor.to(dtype).to(like.device)
