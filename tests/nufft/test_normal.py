@@ -13,6 +13,7 @@ from devres.nufft.checks import check_settings
 from devres.nufft.convolution import chunks, ffts, kernel, workspace
 from tests.nufft.dense_normal import dense_normal
 from tests.nufft.reference import error, random_data, random_points, total
+from tests.support import run_python
 
 SHAPE, COUNT = (48, 40), 4000
 METHODS = ["toeplitz", "transforms"]
@@ -266,3 +267,28 @@ def test_ctrl_c_while_fftw_plans_leaves_the_operator_usable(monkeypatch):
         op.normal(x)
     assert error(op.normal(x), by_exact_transforms(op, x)) < 2e-4
     assert total(op, "leased") == 0
+
+
+def test_a_forked_child_keeps_its_threads_after_a_small_call_but_not_after_a_large_one():
+    pytest.importorskip("ducc0")
+    run_python("""
+        import os, signal
+        import torch
+        from devres.nufft import Nufft
+
+        def threads_of_a_child():
+            if (child := os.fork()) == 0:
+                signal.alarm(30)
+                torch.ones(10**6).sin()  # it would hang on threads that the parent had started
+                os._exit(torch.get_num_threads())
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        torch.set_num_threads(2)
+        for shape in (1500,), (32, 32), (11, 11, 12):
+            op = Nufft(torch.rand(len(shape), 2500), shape)
+            for method in "toeplitz", "transforms":
+                op.normal(torch.ones(shape), maps=torch.ones(4, *shape), method=method)
+        assert threads_of_a_child() == 2
+        op.normal(torch.ones(100, *shape))
+        assert threads_of_a_child() == 1
+    """)

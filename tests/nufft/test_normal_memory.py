@@ -120,6 +120,18 @@ def test_chunks_shrink_to_the_memory_that_a_loop_over_coils_needs(devices, metho
     assert error(normal(maps), expected) < 1e-6
 
 
+@pytest.mark.parametrize("backend", ["ducc0"])
+def test_eight_coils_in_three_dimensions_need_little_memory(devices, backend):
+    pytest.importorskip(backend)
+    device, shape = devices[1], (32, 32, 32)
+    op = Nufft(random_points(3, 200_000), shape, backend=backend).to(device)
+    x, maps = random_data(*shape), random_data(8, *shape, seed=2)
+    expected = Nufft(op.points.cpu(), shape).normal(x, maps=maps)
+    x, maps = x.to(device), maps.to(device)
+    devres.testing.set_capacity(device, allocated(device) + 8 * 2**20)
+    assert error(op.normal(x, maps=maps), expected) < 2e-4
+
+
 def test_a_kernel_that_does_not_fit_is_tried_again_only_once_there_is_room(devices, attempts):
     device, basis = devices[1], random_data(4, 2000, seed=2)
     op = Nufft(random_points(2, 2000), (32, 32)).to(device)

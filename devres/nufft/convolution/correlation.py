@@ -40,6 +40,7 @@ def gradients(
     names: Sequence[str],
 ) -> dict[str, Tensor]:
     """For one set of points and real weights, on the CPU. The results are in double precision."""
+    host.note_threads(torch.get_num_threads())
     factors = torch.ones(()) if weights is None else weights.cpu().flatten()
     for dtype in x.dtype, torch.complex128:
         spectrum = _cross_spectrum(settings, dtype, x, y, maps)

@@ -86,6 +86,7 @@ def plan_fft(
                 fft.c2c(source, (1,), not inverse, 0, out, threads)
 
         return execute
+    host.note_threads(torch.get_num_threads())
     function, norm = (torch.fft.ifft, "forward") if inverse else (torch.fft.fft, "backward")
     given, wanted = torch.from_numpy(source), torch.from_numpy(out)
     return lambda: wanted.copy_(function(given, norm=norm))

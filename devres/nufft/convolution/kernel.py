@@ -154,14 +154,12 @@ def build_kernel(
                 transform = Transform(recipe, points[place], device=device, once=once)
             else:
                 transform.set_points(points[place])
-            shift = _shift(settings, points[place], recipe.dtype, device) * settings.scale**2
+            shift = _shift(settings, points[place], recipe.dtype, device)
             for index in _served(place, points.shape[:-2], batch):
                 own = None if weights is None else moved(_item(weights, index), shift)
                 for plane, out in zip(planes, kernel[index], strict=True):
                     lags = transform(1, _weighted(shift, own, basis, plane), recipe.shape)
-                    # The inverse FFT of the conjugate of t equals the FFT of t.
-                    values = torch.fft.irfftn(torch.fft.fftshift(lags, -1), padded)
-                    out.copy_(values.permute(*reversed(range(len(padded)))) if on_cpu else values)
+                    _to_fourier_space(lags, padded, recipe.threads, out)
     finally:
         if transform is not None:
             devices.finish_current_stream(device)  # before the plan's memory is freed
@@ -169,12 +167,24 @@ def build_kernel(
     return kernel
 
 
+def _to_fourier_space(lags: Tensor, padded: tuple[int, ...], threads: int, out: Tensor) -> None:
+    """The inverse FFT of the conjugate of t, which equals the FFT of t."""
+    axes = tuple(range(len(padded)))
+    if out.is_cpu and threads < torch.get_num_threads():
+        # Even for the smallest grid torch would start its threads, which hangs a forked child.
+        out.numpy()[:] = np.fft.irfftn(np.fft.fftshift(lags.numpy(), -1), padded, axes).T
+    else:
+        values = torch.fft.irfftn(torch.fft.fftshift(lags, -1), padded)
+        out.copy_(values.permute(axes[::-1]) if out.is_cpu else values)
+
+
 def _shift(settings: Settings, points: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The phases that make the last axis of the transform start at m = 0."""
+    """The phases that make the last axis of the transform start at m = 0, times the scale."""
     last, periods = points[-1], settings.periods and settings.periods[-1:]
     radians = in_radians(last if devices.has_float64(last.device) else last.cpu(), periods)
-    phase = radians * (settings.sign * (settings.shape[-1] // 2))
-    return torch.complex(phase.cos(), phase.sin()).to(dtype).to(device)
+    phase = (radians * (settings.sign * (settings.shape[-1] // 2))).remainder_(2 * math.pi)
+    phase = phase.to(dtype.to_real()).to(device)
+    return torch.polar(phase.new_full((), settings.scale**2), phase)
 
 
 def _served(
