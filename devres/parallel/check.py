@@ -2,7 +2,9 @@
 
 import copyreg
 import enum
+import logging
 import sys
+import threading
 import types
 from collections.abc import Iterator
 
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from devres.core import identity_paths
 from devres.core.resource import DeviceResource
 from devres.parallel import distributed as ranks
 from devres.parallel.findings import Finding, Findings
@@ -32,6 +35,7 @@ _MAY_OVERRIDE_MOVES = frozenset(
 )
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 _DEVICE_PACKAGES = frozenset({"cupy", "cupy_backends", "pycuda"})
+_HOLD_NO_SETTINGS = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _HOOK_RESULTS = (
     " A dict in which the hook stores results stays shared even then, unless forward starts by "
     "assigning a new one."
@@ -39,7 +43,7 @@ _HOOK_RESULTS = (
 
 
 def check(module: nn.Module, *, distributed: bool = False) -> list[Finding]:
-    """What will go wrong when the model is moved, wrapped in `nn.DataParallel` or pickled.
+    """What will go wrong when the model is moved, edited, replicated or pickled.
 
     It needs no accelerator, and neither runs nor changes the model. Each finding has a `path`, a
     `problem` and a `fix`, and the list prints as a report.
@@ -56,6 +60,7 @@ def check(module: nn.Module, *, distributed: bool = False) -> list[Finding]:
     findings = Findings(_overridden_methods(inventory))
     findings += _shared_references(references, inventory)
     findings += _stranded_objects(references)
+    findings += _unfollowed_state(inventory, {finding.path for finding in findings})
     findings.sort(key=lambda finding: finding.path.split("."))
     if distributed and ranks.exist():
         findings += compare(dict(enumerate(ranks.gather_once(lambda: describe_resources(module)))))
@@ -120,6 +125,24 @@ def _shared_references(references: References, inventory: Inventory) -> Iterator
                     "replicas share it, so all of them would use the first device's.",
                     "Use devres.DataParallel, which gives each replica its own."
                     + (_HOOK_RESULTS if name in _torch.CALL_HOOKS else ""),
+                )
+
+
+def _unfollowed_state(inventory: Inventory, reported: set[str]) -> Iterator[Finding]:
+    """What resources compare by identity, less the attributes that have a finding already."""
+    seen: set[int] = set()  # A resource's state includes that of the resources inside it.
+    for path, module in inventory.modules:
+        for name, obj in identity_paths(module).items() if _is_resource(module) else ():
+            place = join(path, name)
+            is_reported = any(f"{place}.".startswith((f"{r}.", f"{r}[")) for r in reported)
+            if not (is_reported or id(obj) in seen or isinstance(obj, _HOLD_NO_SETTINGS)):
+                seen.add(id(obj))
+                yield Finding(
+                    place,
+                    f"{type(module).__name__} follows this {type(obj).__name__} only by identity, "
+                    "so an edit inside it leaves the old plan in use.",
+                    "Assign it again after each edit, or keep its values in tensors, a dataclass, "
+                    "or a small list or dict. If build never reads it, leave it out of depends_on.",
                 )
 
 

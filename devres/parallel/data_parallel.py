@@ -1,6 +1,5 @@
 """A drop-in `nn.DataParallel` whose replicas point at themselves."""
 
-import threading
 import traceback
 from collections.abc import Sequence
 from functools import partial
@@ -58,8 +57,8 @@ class DataParallel(nn.DataParallel[M]):
 
     def _forward_on_devices(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch.autograd.profiler.record_function("DataParallel.forward"):
-            runtime = self._devres_runtime
-            runtime.cycles.release()  # those that the last call's backward still needed
+            cycles = self._devres_runtime.cycles
+            cycles.release()  # those that the last call's backward still needed
             shares, keywords = self.scatter(inputs, kwargs, self.device_ids)
             if not shares and not keywords:
                 shares, keywords = ((),), ({},)
@@ -67,13 +66,8 @@ class DataParallel(nn.DataParallel[M]):
                 require_on_device(self.module, self.src_device_obj, "device_ids[0]")
                 return self.module(*shares[0], **keywords[0])
             devices = self.device_ids[: len(shares)]
-            try:
-                outputs = self.parallel_apply(
-                    self.replicate(self.module, devices), shares, keywords
-                )
-            finally:
-                runtime.warn_of_shared_writes()
-            runtime.cycles.release()
+            outputs = self.parallel_apply(self.replicate(self.module, devices), shares, keywords)
+            cycles.release()
             return self.gather(outputs, self.output_device)
 
     def scatter(
@@ -107,8 +101,9 @@ class DataParallel(nn.DataParallel[M]):
     def replicate(self, module: M, device_ids: Sequence[Device]) -> list[M]:
         runtime, devices = self._devres_runtime, _resolve(device_ids)
         replication = Replication(module, devices, runtime.cycles)
-        runtime.calls.writes = SharedWrites(replication.references, devices, runtime.warned)
-        return replication.broadcast(not torch.is_grad_enabled(), "device_ids[0]")
+        replicas = _Replicas(replication.broadcast(not torch.is_grad_enabled(), "device_ids[0]"))
+        replicas.shared_writes = SharedWrites(replication.references, devices, runtime.warned)
+        return replicas
 
     def parallel_apply(
         self, replicas: Sequence[M], inputs: Sequence[Any], kwargs: Sequence[dict[str, Any]] | None
@@ -117,8 +112,11 @@ class DataParallel(nn.DataParallel[M]):
         state = CallerState(devices, torch.is_grad_enabled())
         shares = zip(devices, replicas, inputs, kwargs or [{}] * len(replicas), strict=True)
         jobs = [Job(partial(_call_replica, state, *share)) for share in shares]
+        shared_writes = replicas.shared_writes if isinstance(replicas, _Replicas) else None
         del replicas, shares  # a traceback would keep their device memory
         outputs = self._devres_runtime.run(devices, jobs)
+        if shared_writes is not None:
+            shared_writes.warn()
         for index, output in enumerate(outputs):
             if isinstance(output, _Failure):
                 raise output.as_error(index, devices[index])
@@ -172,14 +170,18 @@ class DataParallel(nn.DataParallel[M]):
         self._devres_runtime = _Runtime()
 
 
+class _Replicas(list[M]):
+    """torch's interface passes nothing but this list from `replicate` to `parallel_apply`."""
+
+    shared_writes: SharedWrites
+
+
 class _Runtime:
     """What a wrapper owns besides its settings. It is neither saved nor copied."""
 
     def __init__(self) -> None:
         self.cycles = ReplicaCycles()
         self.warned: set[str] = set()
-        self.calls = threading.local()
-        """What `replicate` leaves for the end of the call, which several threads may be making."""
         self._workers: dict[tuple[torch.device, int], Workers] = {}
 
     def run(self, devices: list[torch.device], jobs: list[Job[object]]) -> list[object]:
@@ -196,10 +198,6 @@ class _Runtime:
                 self._workers.setdefault(key, Workers([f"devres.DataParallel {key[0]}"], self))
             threads.submit([self._workers[key] for key in keys], jobs)
         return [job.take() for job in jobs]
-
-    def warn_of_shared_writes(self) -> None:
-        if (writes := vars(self.calls).pop("writes", None)) is not None:
-            writes.warn()
 
 
 class _Failure(NamedTuple):

@@ -59,7 +59,7 @@ def end_group(group: "dist.ProcessGroup") -> None:
             dist.destroy_process_group(group)
 
 
-def _end_default_group(group: "dist.ProcessGroup", pid: int) -> None:
+def _end_default_group(group: object, pid: int) -> None:
     if pid == os.getpid() and dist.group.WORLD is group:
         dist.destroy_process_group()
 

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from devres.core import plain_state
 from devres.core.resource import DeviceResource
 from devres.parallel.findings import Finding
 from devres.parallel.replicas.search import Inventory, join, keeps_plans
 
-_NOT_STATE = frozenset({*vars(nn.Module()), "max_plans", "source_check", "scope"})
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype)
 _DEEPEST = 100
 _RANKS_SHOWN = 4
@@ -43,7 +43,7 @@ def describe_resources(module: nn.Module) -> Resources:
     # Their own parts hold only counters and handles, which are meant to differ.
     outermost = set(map(id, layers)).difference(*(map(id, layer.children()) for layer in layers))
     return {
-        path: {name: Value(digests.of(value), _show(value)) for name, value in _plain_state(each)}
+        path: {name: Value(digests.of(value), _show(value)) for name, value in _settings_of(each)}
         for path, each in inventory.modules
         if isinstance(each, DeviceResource) or id(each) in outermost
     }
@@ -100,7 +100,7 @@ def _keeps_settings(module: nn.Module) -> bool:
     return keeps_plans(type(module)) and not isinstance(module, DeviceResource)
 
 
-def _plain_state(resource: nn.Module) -> Iterator[tuple[str, object]]:
+def _settings_of(resource: nn.Module) -> Iterator[tuple[str, object]]:
     """A plan may also depend on the attributes of children. Resources among them speak alone."""
     pending, seen = [("", resource)], {id(resource)}
     for path, module in pending:
@@ -112,13 +112,8 @@ def _plain_state(resource: nn.Module) -> Iterator[tuple[str, object]]:
 
 
 def _plain(module: nn.Module) -> dict[str, object]:
-    """The plain attributes that a plan may depend on."""
-    names = vars(module).keys() - _NOT_STATE
-    if isinstance(module, DeviceResource):
-        names -= set(module._not_state)
-        if (listed := getattr(module, "depends_on", None)) is not None:
-            names &= {*listed, *module._always_state}
-    return {name: vars(module)[name] for name in sorted(names) if not name.startswith("_devres")}
+    is_in_cpp = isinstance(module, torch.jit.ScriptModule)
+    return {} if is_in_cpp else plain_state(module)
 
 
 def _show(value: object) -> str:

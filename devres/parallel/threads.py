@@ -187,7 +187,7 @@ def _stop_all() -> None:
     """A daemon thread that returns from torch into a finalized interpreter aborts the process."""
     global _exiting
     _exiting = True
-    threads = []
+    threads: list[threading.Thread] = []
     for workers in list(_all_workers):
         workers.close(wait=False)
         threads += filter(threading.Thread.is_alive, workers.threads)

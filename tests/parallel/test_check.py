@@ -232,6 +232,39 @@ def test_nothing_is_found_in_resources_even_when_warm():
     assert [finding.path for finding in devres.check(model)] == ["table.handle"]
 
 
+class Options:
+    size = 1
+
+
+class Configured(devres.DeviceResource):
+    def __init__(self, **attributes):
+        super().__init__()
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def build(self, device):
+        return object()
+
+
+@pytest.mark.parametrize(
+    ("attributes", "paths"),
+    [
+        ({"options": Options()}, ["options"]),
+        ({"table": {"k": [1, Options()]}}, ["table['k'][1]"]),
+        ({"sizes": list(range(100_000))}, ["sizes"]),
+        ({"inner": Configured(options=Options())}, ["inner.options"]),
+        ({"options": Options(), "size": 1, "depends_on": ("size",)}, []),
+        ({"table": {"k": [1, types.SimpleNamespace(a=2)]}, "log": logging.getLogger()}, []),
+        ({"function": np.sin, "kind": Options, "dtype": np.dtype("f4"), "f": lambda x: x}, []),
+        ({"file": pathlib.Path("a"), "device": torch.device("cpu")}, []),
+    ],
+)
+def test_what_a_resource_follows_only_by_identity_is_named(attributes, paths):
+    findings = devres.check(nested(Configured(**attributes)))
+    assert [finding.path for finding in findings] == [f"blocks.1.{path}" for path in paths]
+    assert all("only by identity" in finding.problem for finding in findings)
+
+
 def test_nothing_is_found_in_devress_own_modules():
     nufft = devres.nufft.Nufft(torch.rand(2, 10), (4, 4))
     nufft.normal(nufft.adjoint(nufft(torch.ones(4, 4, dtype=torch.complex64))))

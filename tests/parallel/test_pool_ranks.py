@@ -257,6 +257,10 @@ def test_ranks_that_disagree_are_told_so(rank):
         else:
             with pytest.raises(RuntimeError, match="Rank 1 dropped the iterator"):
                 list(pool.map([1]))
+        unread = pool.map([1])
+        if rank != 1:
+            with pytest.raises(RuntimeError, match="Rank 1 dropped the iterator"):
+                list(unread)
         assert list(pool.map([-1, -2, -3])) == on_rank_0(rank, [1, 2, 3])
     with (
         devres.Pool(nn.Linear(1, 1 + (rank == 1), bias=False), distributed=True) as pool,
@@ -273,7 +277,7 @@ def test_an_iterator_that_is_kept_open_does_not_hold_the_other_ranks(rank):
         complete = pool.map(range(5))
         assert list(itertools.islice(complete, 5)) == on_rank_0(rank, range(5))
         dist.barrier()
-        partial = pool.map(range(100))
+        partial = pool.map(range(10**12))
         next(partial, None)
         assert list(pool.map([-1, -2])) == on_rank_0(rank, [1, 2])
         if rank == 0:

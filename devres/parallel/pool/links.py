@@ -61,7 +61,7 @@ class Links:
         self._pid = os.getpid()
         self._timeout = distributed.silence_timeout()
         self._outboxes = {peer: queue.SimpleQueue[Message]() for peer in self.peers}
-        self._threads = [
+        self._threads: list[threading.Thread] = [
             threading.Thread(target=self._loop, args=(step, peer), name="devres-link", daemon=True)
             for peer in self.peers
             for step in (Links._send_next, Links._receive_next)

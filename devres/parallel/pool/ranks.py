@@ -38,6 +38,7 @@ from devres.parallel.pool.local import (
 from devres.parallel.threads import SIGNAL_POLL_SECONDS
 
 _BEFORE_ANY_BATCH = -1
+_NOTHING = object()
 
 
 class _Start(NamedTuple):
@@ -60,6 +61,7 @@ class Ranks:
         self.has_ended = True
         """Whether this rank has sent or received the current map's END."""
         self.was_stopped = False
+        """The same for its STOP."""
         # Batch i goes to owners[i % len(owners)], so each rank's share is as its device count.
         self.owners = [
             rank
@@ -72,11 +74,26 @@ class Ranks:
 
     def begin(self, workers: DeviceWorkers, output_device: torch.device) -> "Leader | Follower":
         """This rank's part in the next map. A map that is still open ends here."""
+        self.leave()
         if self.rank == 0:
             self.end(None)
         self.number += 1
         self.has_ended = self.was_stopped = False
         return Follower(self, workers, HOST) if self.rank else Leader(self, workers, output_device)
+
+    def leave(self) -> None:
+        """This rank's loop over the current map is over, or will never run."""
+        if self.has_ended or self.was_stopped:
+            return
+        if self.rank == 0:
+            self.was_stopped = True
+            self.send_to_all(Kind.STOP)
+        else:
+            problem = (
+                f"Rank {self.rank} dropped the iterator that Pool.map returned. Every rank must "
+                "loop over it, since that is what computes its share."
+            )
+            self.end(RuntimeError(problem))
 
     def end(self, error: BaseException | None) -> None:
         if not self.has_ended:
@@ -139,16 +156,23 @@ class _RankMap(LocalMap):
         if self.is_current():
             self._ranks.end(error)
 
+    def stop(self, wait: bool) -> None:
+        if self.is_current():
+            self._ranks.leave()
+        super().stop(wait)
+
     def _share(self, batches: Any, start: _Start) -> Generator[Any, None, None]:
         """This rank's batches, of an input that each rank loads for itself."""
         owners, rank = self._ranks.owners, self._ranks.rank
-        indices = [i for i in range(start.length or 0) if owners[i % len(owners)] == rank]
-        with contextlib.closing(inputs.read_share(batches, indices, start.keys, rank)) as source:
+        indices, wanted = itertools.tee(
+            index for index in range(start.length or 0) if owners[index % len(owners)] == rank
+        )
+        with contextlib.closing(inputs.read_share(batches, wanted, start.keys, rank)) as source:
             for index in indices:
                 with noting(f"loading batch {index} on rank {rank}"):
-                    if not (found := list(itertools.islice(source, 1))):
+                    if (batch := next(source, _NOTHING)) is _NOTHING:
                         raise ValueError("The input holds fewer batches than its length says.")
-                yield found.pop()
+                yield batch
 
 
 class Leader(_RankMap):
@@ -175,39 +199,28 @@ class Leader(_RankMap):
     def results(self, batches: Any) -> Generator[Any, None, None]:
         for peer in self._ranks.links.peers:
             self._result_of(peer, _BEFORE_ANY_BATCH)
-        window, uploads = READ_AHEAD * len(self._ranks.owners), transfer.SideStreams()
-        with contextlib.closing(self._submit_all(batches, uploads)) as submissions:
+        window = READ_AHEAD * len(self._ranks.owners)
+        with contextlib.closing(self._submit_all(batches)) as submissions:
             for delivered, result in enumerate(in_order(submissions, window), 1):
                 if delivered == self._start.length:  # The caller may never ask for another.
-                    self._ranks.send_to_all(Kind.STOP)
+                    self._ranks.leave()
                 yield result
                 del result
         self._ranks.end(None)
 
-    def stop(self, wait: bool) -> None:
-        if self.is_current() and not self._ranks.has_ended:
-            self._ranks.send_to_all(Kind.STOP)
-        super().stop(wait)
-
-    def _submit_all(
-        self, batches: Any, uploads: transfer.SideStreams
-    ) -> Generator[Pending, None, None]:
-        length = self._start.length
+    def _submit_all(self, batches: Any) -> Generator[Pending, None, None]:
+        ranks, length, uploads = self._ranks, self._start.length, transfer.SideStreams()
         source = inputs.read_all(batches) if length is None else self._share(batches, self._start)
         with contextlib.closing(source):
-            for index, owner in enumerate(
-                itertools.islice(itertools.cycle(self._ranks.owners), length)
-            ):
-                found = list(itertools.islice(source, owner == 0 or length is None))
-                if length is None and not found:
+            for index, owner in enumerate(itertools.islice(itertools.cycle(ranks.owners), length)):
+                is_read_here = owner == 0 or length is None
+                if (batch := next(source, _NOTHING) if is_read_here else None) is _NOTHING:
                     return
                 if owner == 0:
-                    yield self._submit(index, found.pop())
+                    yield self._submit(index, batch)
                     continue
                 with noting(f"sending batch {index} to rank {owner}"):
-                    self._ranks.send(
-                        owner, Kind.BATCH, index, encode(found.pop()) if found else None
-                    )
+                    ranks.send(owner, Kind.BATCH, index, encode(batch))
                 yield Pending(
                     functools.partial(self._has_reply, owner, index),
                     functools.partial(self._delivered, owner, index, uploads),
@@ -262,16 +275,6 @@ class Follower(_RankMap):
                     case Message(Kind.COMPUTED, batch=index):
                         self._reply(index)
         yield from ()
-
-    def stop(self, wait: bool) -> None:
-        if not self._ranks.was_stopped:
-            self.fail(
-                RuntimeError(
-                    f"Rank {self._ranks.rank} dropped the iterator that Pool.map returned. Every "
-                    "rank must loop over it, since that is what computes its share."
-                )
-            )
-        super().stop(wait)
 
     def _follow(self, start: _Start, batches: Any) -> None:
         """Give the replicas rank 0's state. The rank's own module is not touched."""

@@ -21,10 +21,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from devres.core.devices import current_stream as _current_stream
 from devres.core.devices import finish_current_stream, has_streams, new_stream
-from devres.parallel.replicas.layouts import ATOMS, instance_dict, layout_of
+from devres.parallel.replicas.layouts import ATOMS, Layout, instance_dict, layout_of
 
 _SCALARS = ATOMS - {bytearray}
-_layout_of = functools.lru_cache(maxsize=64)(layout_of)
+_layout_of: Callable[[type], Layout] = functools.lru_cache(maxsize=64)(layout_of)
 
 
 class InFlight(NamedTuple):

@@ -124,7 +124,7 @@ class Replication(Generic[M]):
                     copy.__dict__.update({n: copies.get(id(v), v) for n, v in attributes.items()})
             if rebinder.held_weakly:
                 kept = [copies[key] for key in rebinder.held_weakly]
-                vars(copies[id(self._model)])["_devres_weak_targets"] = kept
+                copies[id(self._model)].__dict__["_devres_weak_targets"] = kept
             all_copies.append(copies)
         for _, module in inventory.modules:
             _torch.register(module, all_copies)

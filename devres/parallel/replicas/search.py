@@ -67,7 +67,7 @@ def searched_attributes(attributes: Attributes) -> Attributes:
     return {
         name: value
         for name, value in attributes.items()
-        if (name not in _torch.STOCK_ATTRIBUTES or (value and name not in _torch.REGISTRIES))
+        if (name not in _torch.STOCK_ATTRIBUTES or (name not in _torch.REGISTRIES and value))
         and type(value) not in ATOMS
     }
 

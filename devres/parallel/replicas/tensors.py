@@ -67,12 +67,13 @@ def _alignment(tensor: Tensor) -> int:
 def _copy(tensors: Sequence[Tensor], devices: Devices) -> list[list[Tensor]]:
     if not tensors:
         return [[] for _ in devices]
-    _, *rows = comm.broadcast_coalesced(list(map(Tensor.resolve_conj, tensors)), devices)
+    reals = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
+    _, *rows = comm.broadcast_coalesced(reals, devices)
     for index, tensor in enumerate(tensors):
         if not tensor.numel():  # torch forgets its shape
             for row, device in zip(rows, devices[1:], strict=True):
                 row[index] = tensor.to(device)
-        elif tensor.is_complex():  # torch leaves it as pairs of reals
+        elif tensor.is_complex():
             for row in rows:
                 row[index] = torch.view_as_complex(row[index]).data
     return [list(tensors), *rows]
