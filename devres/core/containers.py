@@ -114,11 +114,11 @@ def _read_sparse(matrix: Any) -> Contents:
     """Without the flags, such as `has_sorted_indices`, that SciPy sets when it reads a matrix."""
     if matrix.format in ("lil", "dok"):  # these hold Python objects
         matrix = matrix.tocoo()
-    return {name: part for name, part in vars(matrix).items() if "has_" not in name}
+    return {name: part for name, part in sorted(vars(matrix).items()) if "has_" not in name}
 
 
 def _assemble_sparse(kind: Any, parts: Contents) -> object:
-    matrix: Any = object.__new__(kind)
+    matrix = kind.__new__(kind)
     if matrix.format in ("lil", "dok"):
         return kind(_assemble_sparse(sys.modules["scipy.sparse"].coo_array, parts))
     vars(matrix).update(parts)

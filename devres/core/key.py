@@ -110,6 +110,7 @@ class Key(NamedTuple):
     shareable: bool
     snapshots: dict[Snapshot, str]  # each with its path
     passed: tuple[Snapshot, ...]  # those of arguments and stand-ins
+    fingerprint: list[int]  # empty until the history needs one
 
     @property
     def name(self) -> str:
@@ -192,7 +193,9 @@ def freeze(inputs: Inputs, digest: int, device: torch.device) -> Key:
     nbytes = sum(sources.nbytes(snapshot.value) for snapshot in snapshots)
     is_large = device == devices.HOST and nbytes >= _LARGE_NBYTES
     shareable = bool(resource.shareable)
-    return Key(root, args, keywords, digest, has_tensors, is_large, shareable, snapshots, passed)
+    return Key(
+        root, args, keywords, digest, has_tensors, is_large, shareable, snapshots, passed, []
+    )
 
 
 class _Place(IntEnum):

@@ -122,19 +122,21 @@ def sample_hash(source: Source) -> int:
     if why_unusable(source) or 0 in source.shape:
         return 0
     if isinstance(source, np.ndarray):
-        sample = np.asarray(source).flat[:: max(1, source.size // _SAMPLES)].tobytes()
-    else:
-        values = _parts(_logical(source))[-1].flatten()
-        sample = _bits(values[:: max(1, len(values) // _SAMPLES)].cpu()).numpy().tobytes()
-    return hash((source.shape, sample))
+        sample = np.asarray(source).flat[:: max(1, source.size // _SAMPLES)]
+        return hash((source.shape, sample.tobytes()))
+    # Not through NumPy, after which torch would refuse to free the source's memory, as FSDP does.
+    values = _parts(_logical(source))[-1].flatten()
+    return hash(
+        (source.shape, *_bits(values[:: max(1, len(values) // _SAMPLES)]).flatten().tolist())
+    )
 
 
 def checksum(copy: Source) -> int:
-    """Tells apart most contents that `sample_hash` does not. Call it under `plain_execution`."""
+    """Tells most contents apart, moving only a sample off the device."""
     if isinstance(copy, np.ndarray):
         return zlib.crc32(np.asarray(copy).reshape(-1).view(np.uint8).data)
     bits = _bits(_parts(copy)[-1])
-    return int(bits.sum(dtype=bits.dtype))
+    return hash((sample_hash(copy), int(bits.sum(dtype=bits.dtype))))
 
 
 def _logical(tensor: Tensor) -> Tensor:

@@ -91,19 +91,12 @@ class History:
         )
 
     def _fingerprint(self, key: Key) -> int | None:
-        with suppress(torch.OutOfMemoryError):  # it only feeds a guess
-            return hash((key.digest, *map(self._hash, keys.nodes_by_path(key).values())))
-        return None
-
-    def _hash(self, node: Node) -> int:
-        if isinstance(node, Snapshot):
-            with devices.plain_execution(self.device):
-                return sources.sample_hash(node.value) ^ sources.checksum(node.value)
-        if not isinstance(node, Value):
-            return 0
-        if node.hash is None:
-            return id(node.value)
-        return hash(repr(node.value)) if node.hash is ... else node.hash
+        """Tells most keys apart, and unlike a key it keeps nothing alive."""
+        if not key.fingerprint:
+            with suppress(torch.OutOfMemoryError), devices.plain_execution(self.device):
+                hashes = map(_hash, keys.nodes_by_path(key).values())
+                key.fingerprint.append(hash((key.digest, *hashes)))
+        return key.fingerprint[0] if key.fingerprint else None
 
     # Plans that are never asked for again
 
@@ -198,6 +191,16 @@ class History:
 def is_abandoned(key: Key) -> bool:
     """Whether a source that was passed for it is gone, and no other has ever had its values."""
     return any(s.memory and s.memory() is None and not s.recurs for s in key.passed)
+
+
+def _hash(node: Node) -> int:
+    if isinstance(node, Snapshot):
+        return sources.checksum(node.value)
+    if not isinstance(node, Value) or isinstance(node.value, list):  # a log was once followed
+        return 0
+    if node.hash is None:
+        return id(node.value)
+    return hash(repr(node.value)) if node.hash is ... else node.hash
 
 
 def _arguments(key: Key) -> list[Node]:

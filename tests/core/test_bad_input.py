@@ -98,7 +98,16 @@ def test_use_without_a_place():
         Recorder().use()
 
 
-@pytest.mark.parametrize(("name", "value"), [("source_check", "hash"), ("max_plans", -1)])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("source_check", "hash"),
+        ("max_plans", -1),
+        ("scope", "global"),
+        ("depends_on", "points"),
+        ("depends_on", ("layer.weight",)),
+    ],
+)
 def test_a_bad_setting_on_an_instance_or_a_class(name, value):
     with pytest.raises(ValueError, match=f"Recorder.{name} is .*Set it to"):
         Recorder(**{name: value})

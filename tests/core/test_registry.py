@@ -1,7 +1,6 @@
 """Accounts, limits, eviction and the out-of-memory retry."""
 
 import logging
-import warnings
 import weakref
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 import devres
 from devres import registry
 from devres.testing import set_capacity
-from tests.core.plans import Recorder, Updater, lending, plan_of, stats_of
+from tests.core.plans import Recorder, lending, plan_of, stats_of
 
 
 def sizes(resource):
@@ -105,26 +104,6 @@ def test_the_budget_is_soft_and_met_when_the_lease_ends():
     assert plan.destroyed == 1
 
 
-@pytest.mark.parametrize("kind", [Recorder, Updater])
-@pytest.mark.parametrize("setting", ["max_plans", "set_budget"])
-def test_rebuilding_the_same_few_plans_warns_once_and_names_the_setting(setting, kind):
-    resource = kind(nbytes=100, max_plans=2 if setting == "max_plans" else 16)
-    registry.set_budget("cpu", 200 if setting == "set_budget" else None)
-    with pytest.warns(RuntimeWarning, match=f"{kind.__name__} keeps rebuilding.*{setting}") as seen:
-        for step in range(30):
-            plan_of(resource, "cpu", torch.tensor([step % 3]))
-    assert len(seen) == 1 and seen[0].filename.endswith("plans.py")
-
-
-def test_ever_new_plans_do_not_warn_and_stay_bounded():
-    resource, source = Recorder(max_plans=2), torch.zeros(1000)
-    with warnings.catch_warnings(action="error"):
-        for step in range(200):
-            plan_of(resource, "cpu", step)
-            plan_of(resource, "cpu", source.index_fill(0, torch.tensor(7), step))
-    assert len(resource.alive) == 2
-
-
 def test_builds_and_evictions_reach_the_log_and_the_profiler(caplog):
     resource = Recorder(max_plans=1)
     with caplog.at_level(logging.DEBUG, "devres"), torch.autograd.profiler.profile() as profile:
@@ -213,6 +192,19 @@ def test_the_host_s_allocator_counts_as_out_of_memory():
     with pytest.raises(RuntimeError, match="allocate"):
         plan_of(devres.resource(allocate), "cpu", 2**60)
     assert not bystander.alive
+
+
+@pytest.mark.parametrize(
+    ("message", "counts"),
+    [
+        ("MPS backend out of memory (MPS allocated: 8.00 GiB)", True),
+        ("Invalid buffer size: 40.00 GiB", True),
+        ("CUDA error: out of memory", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_a_lack_of_memory_is_known_by_its_wording_too(message, counts):
+    assert devres.DeviceResource().is_out_of_memory(RuntimeError(message)) == counts
 
 
 def test_a_failing_destroy_is_reported_and_the_others_still_go(caplog):

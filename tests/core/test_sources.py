@@ -349,3 +349,19 @@ def test_sources_computed_from_parameters_do_not_leave_a_plan_a_step(kind):
         frames = [weight + 0.25, weight + 0.5]
         assert [plan_of(resource, "cpu", frame).args[0] for frame in frames] == frames
     assert len(resource.alive) == 2
+
+
+def test_a_device_without_float64_gets_such_a_source_on_the_host(mps):
+    resource = lending(lambda self, device, a, b: (a.device.type, b.device, a.float().to(device)))
+    double = torch.ones(2, dtype=torch.float64)
+    for value in 1, 1, 2:
+        plan = plan_of(resource, mps, double.fill_(value), torch.ones(1))
+        assert plan[:2] == ("cpu", mps) and plan[2].tolist() == [value, value]
+    assert stats_of(resource, mps).builds == 2
+
+
+def test_a_source_s_memory_can_still_be_freed_in_place():
+    """As FSDP does after each forward pass."""
+    source = torch.ones(8)
+    plan_of(Recorder(max_plans=0), "cpu", source)
+    assert source.untyped_storage().resize_(0).nbytes() == 0

@@ -7,6 +7,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from tests.core.plans import Recorder, lending, plan_of
 
@@ -180,3 +181,69 @@ def test_an_attribute_that_leads_to_another_module_follows_it():
     assert plan_of(parent.plan) is plan_of(parent.plan)
     parent.bias.data.add_(1)
     assert plan_of(parent.plan) == [parent(torch.ones(1))]
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_the_hooks_of_a_child_are_followed(register):
+    resource, gain = lending(lambda self, device: self.child(torch.ones(1))), torch.tensor(2.0)
+    resource.child = nn.Identity()
+    old = resource.use("cpu")
+    assert plan_of(resource) == 1
+    hook = getattr(resource.child, register)(lambda module, args, *output: args[0] * gain)
+    assert plan_of(resource) == 2
+    gain.add_(1)
+    assert plan_of(resource) == 3
+    with old as plan:
+        assert plan == 1
+    hook.remove()
+    assert plan_of(resource) == 1
+
+
+def test_a_hook_on_the_resource_itself_is_not_state():
+    resource = Recorder()
+    plan = plan_of(resource)
+    resource.register_forward_hook(print)
+    assert plan_of(resource) is plan
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("in_child", [False, True])
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda module: prune.l1_unstructured(module, "weight", 1),
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+    ],
+    ids=["prune", "weight_norm", "spectral_norm"],
+)
+def test_a_weight_that_a_hook_computes_is_current_after_a_step(derive, in_child):
+    def build(self, device):
+        return (self.child if in_child else self).weight.clone()
+
+    resource = lending(build, forward=lambda self, x: x)
+    resource.child = nn.Identity()
+    owner = resource.child if in_child else resource
+    owner.weight = nn.Parameter(torch.rand(2, 2))
+    derive(owner.eval())
+    before = plan_of(resource)
+    for parameter in owner.parameters():
+        parameter.data.add_(1)
+    after = plan_of(resource)
+    owner(None)
+    assert torch.equal(after, owner.weight) and not torch.equal(after, before)
+
+
+@pytest.mark.parametrize("build_first", [True, False])
+def test_a_build_stays_out_of_the_cache_of_parametrizations(build_first):
+    resource = lending(lambda self, device: self.layer.weight)
+    resource.layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    old, expected = resource.use("cpu"), resource.layer.weight.detach()
+    resource.layer.parametrizations.weight.original0.data.mul_(2)
+    with nn.utils.parametrize.cached():
+        live = None if build_first else resource.layer.weight
+        with old as plan:
+            assert torch.equal(plan, expected) and not plan.requires_grad
+        assert resource.layer.weight is (resource.layer.weight if live is None else live)
+        resource.layer(torch.ones(2)).sum().backward()
+    assert all(parameter.grad is not None for parameter in resource.parameters())

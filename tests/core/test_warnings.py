@@ -1,0 +1,184 @@
+"""Never rebuilt in silence: each waste is named once, with its cure, and expected work is quiet."""
+
+import logging
+import re
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import devres
+from devres import registry
+from tests.core.plans import Recorder, Updater, lending, plan_of, stats_of
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def only_warning(step, steps=30):
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        for number in range(steps):
+            step(number)
+    (warning,) = seen
+    assert warning.category is RuntimeWarning and "/tests/" in warning.filename
+    return str(warning.message)
+
+
+class Unrolled(devres.DeviceResource):
+    def __init__(self):
+        super().__init__()
+        self.points, self.step = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(1))
+        self.net, self.options = nn.Linear(1, 1), {"size": 1}
+        self.register_buffer("mask", torch.ones(2))
+
+    def build(self, device, *args):
+        return self.points * self.mask
+
+
+def edit_and_use(resource, *names):
+    def step(_):
+        for name in names:
+            resource.state_dict()[name].add_(1)
+        plan_of(resource)
+
+    return step
+
+
+@pytest.mark.parametrize("name", ["step", "net.bias"])
+@pytest.mark.parametrize("scope", ["instance", "process"])
+def test_a_learned_value_that_build_never_reads(name, scope):
+    resource = type("Unrolled", (Unrolled,), {"scope": scope})()
+    message = only_warning(edit_and_use(resource, name))
+    assert f"self.{name} keeps changing. build() never reads" in message
+    assert "Unrolled.depends_on" in message
+
+    resource.depends_on, builds = ("points", "mask"), stats_of(resource).builds
+    for number in range(20):
+        edit_and_use(resource, name)(number)
+    assert stats_of(resource).builds == builds + 1
+
+
+def test_a_buffer_that_build_reads():
+    message = only_warning(edit_and_use(Unrolled(), "mask"))
+    assert "self.mask keeps changing" in message and "define update()" in message
+
+
+def test_a_setting_inside_a_container():
+    resource = Unrolled()
+    message = only_warning(lambda n: (resource.options.update(size=n % 2), plan_of(resource)))
+    assert "self.options['size'] keeps changing" in message and "pass it to use()" in message
+
+
+def test_an_object_that_is_assigned_again_in_each_step():
+    resource, helper = Unrolled(), np.random.default_rng(0)
+    message = only_warning(lambda _: (setattr(resource, "helper", helper), plan_of(resource)))
+    assert "because self.helper keeps changing" in message
+
+
+def test_an_argument_that_is_edited_in_place():
+    resource, weights = Unrolled(), torch.ones(2)
+    message = only_warning(lambda _: plan_of(resource, "cpu", 7, weights.add_(1)))
+    assert "argument 2 after the device keeps changing" in message and "update()" in message
+
+
+def test_an_argument_that_is_a_new_object_each_time():
+    class Options:
+        pass
+
+    resource = Unrolled()
+    message = only_warning(lambda _: plan_of(resource, "cpu", Options()), steps=60)
+    assert "argument 1 after the device is another object each time" in message
+
+
+@pytest.mark.parametrize("kind", [Recorder, Updater])
+@pytest.mark.parametrize("setting", ["max_plans", "set_budget"])
+def test_a_cycle_over_a_few_plans(setting, kind):
+    resource = kind(nbytes=100, max_plans=2 if setting == "max_plans" else 16)
+    registry.set_budget("cpu", 200 if setting == "set_budget" else None)
+    message = only_warning(lambda step: plan_of(resource, "cpu", torch.tensor([step % 3])))
+    assert f"{kind.__name__} keeps rebuilding the same" in message and setting in message
+
+
+@pytest.mark.parametrize(("period", "remembered"), [(144, 4096), (144, 100)])
+def test_a_cycle_over_many_plans(period, remembered, monkeypatch):
+    monkeypatch.setattr("devres.core.thrashing._REMEMBERED", remembered)
+    resource = Unrolled()
+    message = only_warning(lambda step: plan_of(resource, "cpu", 0, step % period), 3 * period)
+    assert "Raise Unrolled.max_plans. The plans differ in argument 2" in message
+
+
+def test_expected_rebuilding_is_quiet(devices):
+    trajectory, updating, passed = Unrolled(), Updater(torch.ones(2)), Unrolled()
+    replicated, points = Unrolled().to(devices[0]), nn.Parameter(torch.ones(2))
+    for number in range(40):
+        edit_and_use(trajectory, "points", "step")(number)
+        edit_and_use(updating, "source")(number)
+        points.data.add_(1)
+        plan_of(passed, "cpu", points)
+        replicated.points.data.add_(1)
+        with torch.no_grad():
+            plan_of(nn.parallel.replicate(replicated, devices[:2], detach=True)[1], devices[1])
+
+
+def test_ever_new_plans_are_quiet_and_stay_bounded():
+    resource, source = Recorder(max_plans=2), torch.zeros(1000)
+    for step in range(100):
+        plan_of(resource, "cpu", step)
+        plan_of(resource, "cpu", source.index_fill(0, torch.tensor(7), step))
+    assert len(resource.alive) == 2
+
+
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+def test_a_comparison_that_dominates_a_loop(make):
+    resource, source = lending(lambda self, device, source: []), make(2**22)
+    message = only_warning(lambda _: plan_of(resource, "cpu", source), steps=60)
+    assert "comparing argument 1 after the device" in message and "source_check" in message
+    assert ("keep it as a tensor" in message) == (make is np.zeros)
+
+
+def test_a_comparison_that_is_skipped_or_outweighed_is_quiet(monkeypatch):
+    source = torch.zeros(2**21)
+    trusting = lending(lambda self, device, source: [], source_check="version")
+    for _ in range(20):
+        plan_of(trusting, "cpu", source)
+    minutes = iter(range(0, 10**6, 60))
+    monkeypatch.setattr(time, "perf_counter", lambda: next(minutes))
+    busy = lending(lambda self, device, source: [])
+    for _ in range(20):
+        plan_of(busy, "cpu", source)
+
+
+def test_a_build_is_logged_and_shown_while_it_runs(caplog):
+    def build(self, device, size):
+        return caplog.messages[-1], stats_of(resource), str(registry)
+
+    resource = lending(build)
+    with caplog.at_level(logging.DEBUG, "devres"):
+        logged, stats, table = plan_of(resource, "cpu", 7)
+    assert logged == "building Custom on cpu with arguments (7)"
+    assert (stats.building, stats.plans, stats_of(resource).building) == (1, 0, 0)
+    heading, *rows = map(str.split, table.splitlines())
+    assert heading[-1] == "building" and [row[-1] for row in rows].count("1") == 1
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_jit_trace_is_told_that_it_keeps_the_plan(warm):
+    resource, x = lending(lambda self, device, points: 2 * points), torch.ones(2)
+    if warm:
+        plan_of(resource, x, x)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        torch.jit.trace(lambda x, points: x * plan_of(resource, x, points), (x, x))
+    told = {str(each.message) for each in seen if each.category is torch.jit.TracerWarning}
+    assert len(told) == 1 and re.search("Custom's plan.*LinearOperator", told.pop())
+
+
+def test_export_gets_advice_that_fits():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x * plan_of(resource, x, x)
+
+    resource = lending(lambda self, device, points: 2 * points)
+    with pytest.raises(ValueError, match=r"Custom: argument 1 .*export.*LinearOperator.*custom_op"):
+        torch.export.export(Model(), (torch.ones(2),), strict=False)
