@@ -94,6 +94,11 @@ def _rewrap_numbers(operator, args):
     )
 
 
+def _takes_indices(operator):
+    names = ("_embedding_bag", "index", "_index_put_impl_", "gather", "scatter", "take")
+    return operator.overloadpacket.__name__.startswith(names)
+
+
 def _run_on_host(operator, *args, **kwargs):
     leaves, structure = tree_flatten((_rewrap_numbers(operator, args), kwargs))
     device = _device_of(operator, leaves)
@@ -110,6 +115,9 @@ def _run_on_host(operator, *args, **kwargs):
     for position, leaf in enumerate(leaves):
         if id(leaf) in written and (capturing or leaf.numel() == 0):
             values[position] = values[position].clone()
+        elif capturing and _on_device(leaf) and _takes_indices(operator):
+            # This run only finds shapes, and the capture has not yet written these indices.
+            values[position] = torch.zeros_like(values[position])
     result = call(values)
 
     originals = {id(value): leaf for value, leaf in zip(values, leaves, strict=True)}

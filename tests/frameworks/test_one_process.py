@@ -1,6 +1,5 @@
 """Activation checkpointing, the meta device, offloading and torch.compile."""
 
-import copy
 import re
 
 import pytest
@@ -9,12 +8,10 @@ from torch.utils.checkpoint import checkpoint
 
 import devres
 from tests.frameworks.network import (
-    TOLERANCE,
     Plain,
     assert_computes_like,
     assert_trained_like_one_plain_process,
     data,
-    loss_of,
     network,
     optimizer_for,
     train,
@@ -85,37 +82,13 @@ def test_a_compiled_module_follows_edits_and_devices_in_a_pool(devices, fresh_co
             assert [y.item() for y in pool.map(torch.ones(12, 1))] == [factor] * 12
 
 
-def test_the_recipe_for_fullgraph(fresh_compiler):
-    page = (ROOT / "docs" / "devices.md").read_text()
-    (recipe,) = [
-        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "custom_op" in code
-    ]
-    names = {"__name__": __name__}
-    exec(recipe, names)
-    graphs = []
-
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    def assert_matches_the_matrix(model, compiled):
-        x = torch.randn(5, 8, dtype=torch.float64, requires_grad=True)
-        expected = x @ torch.linalg.inv(model.matrix)
-        torch.testing.assert_close(compiled(x), expected, **TOLERANCE)
-        gradients = [
-            torch.autograd.grad(loss_of(y), (x, model.matrix)) for y in (compiled(x), expected)
-        ]
-        torch.testing.assert_close(*gradients, **TOLERANCE)
-
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    models = [names["Unmix"](torch.eye(8).double() * 4 + torch.rand(8, 8)) for _ in range(12)]
-    for model in models:
-        assert_matches_the_matrix(model, torch.compile(model, fullgraph=True, backend=counting))
-    assert len(graphs) == 1
-
-    model = copy.deepcopy(models[0])
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+def test_the_recipe_for_fullgraph_follows_edits(fresh_compiler):
+    page = (ROOT / "docs" / "operators.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", page, re.S)
+    names = {"__name__": __name__, "torch": torch, "devres": devres}
+    exec(next(code for code in blocks if "custom_op" in code), names)
+    compiled = torch.compile(names["bin_of"], fullgraph=True, backend="aot_eager")
+    x, edges = torch.rand(50), torch.rand(9)
     for _ in range(2):
-        assert_matches_the_matrix(model, compiled)
-        model.matrix.data.mul_(2)
+        assert torch.equal(compiled(x, edges), (x[:, None] > edges).sum(1))
+        edges.data.mul_(0.5)

@@ -201,19 +201,42 @@ def test_a_native_object_on_the_resource_is_caught():
     assert "Copies are independent" in only_finding(resource)
 
 
-def test_an_incomplete_update_is_caught_and_a_complete_one_passes():
+@pytest.mark.parametrize("settings", [{}, {"depends_on": ("weights", "complete")}])
+def test_an_incomplete_update_is_caught_and_a_complete_one_passes(settings):
     class Updating(Sound):
-        complete = True
+        def build(self, device):
+            return Plan(self.weights, device)
 
         def update(self, plan, device):
             if self.complete:
                 plan.weights = self.weights
             return True
 
-    resource = Updating()
+    resource = type("Updating", (Updating,), settings)()
+    resource.complete = True
     check_resource(resource, random_input)
     resource.complete = False
     assert "A plan is never stale" in only_finding(resource)
+
+
+def test_plans_of_the_whole_process_are_checked_too():
+    shared = type("Shared", (Sound,), {"scope": "process"})
+    check_resource(shared(), random_input)
+    assert "in two threads with one plan" in only_finding(shared(shareable=True))
+
+
+def test_keywords_reach_build_and_are_edited_only_as_copies():
+    class Stale(devres.DeviceResource):
+        def build(self, device, *, parts):
+            return Plan(torch.cat(parts), device)
+
+        def update(self, plan, device, *, parts):
+            return True
+
+    parts = [torch.ones(4), torch.ones(4)]
+    with pytest.raises(AssertionError, match="A plan is never stale"):
+        check_resource(Stale(), random_input, parts=parts)
+    assert torch.cat(parts).eq(1).all()
 
 
 def test_a_destroy_that_raises_is_caught():

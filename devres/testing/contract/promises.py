@@ -226,27 +226,31 @@ def follows_edits(trial: Trial) -> None:
     if (resource := _copy_if_possible(trial.resource)) is None:
         return
     trial = trial.of(resource)
-    trial.args = _clone_sources(trial.args)
-    trial.kwargs = {name: _clone_sources(value) for name, value in trial.kwargs.items()}
+    trial.args, trial.kwargs = _clone_sources((trial.args, trial.kwargs))
     trial.result()
-    state = [value for module in resource.modules() for value in vars(module).values()]
-    state += [*trial.args, *trial.kwargs.values()]
-    sources = _sources_in((*state, *resource.parameters(), *resource.buffers()))
+    sources = _sources_in([trial.args, trial.kwargs, *map(vars, resource.modules())])
     for source in {id(source): source for source in sources}.values():
         with torch.no_grad():
             source *= 0.5
-        try:
-            cold = copy.deepcopy(resource)
-            expected = trial.of(cold).result()
-            cold.clear()
-        except Exception:
+        result = _result_or_error(trial)
+        resource.clear()
+        if isinstance(expected := _result_or_error(trial), Exception):
             break  # The resource is entitled to refuse values that we made up.
-        if problem := observation.difference(trial.result(), expected):
+        if isinstance(result, Exception):
+            raise result
+        if problem := observation.difference(result, expected):
             raise Broken(
                 f"after a source of shape {tuple(source.shape)} was edited, run gave {problem}, "
                 "compared with a new plan"
             )
     resource.clear()
+
+
+def _result_or_error(trial: Trial) -> list[Tensor] | Exception:
+    try:
+        return trial.result()
+    except Exception as error:
+        return error
 
 
 def _copy_if_possible(resource: Any) -> Any:
@@ -257,8 +261,10 @@ def _copy_if_possible(resource: Any) -> Any:
 
 
 def _clone_sources(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_clone_sources, value))
+    if type(value) in (tuple, list):
+        return type(value)(map(_clone_sources, value))
+    if type(value) is dict:
+        return {name: _clone_sources(each) for name, each in value.items()}
     if isinstance(value, Tensor):
         return value.detach().clone()
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -266,8 +272,8 @@ def _clone_sources(value: Any) -> Any:
 
 def _sources_in(value: Any) -> Iterator[Any]:
     """Those that can be scaled in place. Integers are left alone: they are often indices."""
-    if type(value) in (tuple, list):
-        for element in value:
+    if type(value) in (tuple, list, dict):
+        for element in value.values() if type(value) is dict else value:
             yield from _sources_in(element)
     elif isinstance(value, Tensor):
         if (value.is_floating_point() or value.is_complex()) and 0 not in value.stride():
