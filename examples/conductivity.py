@@ -25,13 +25,13 @@ class Solve(devres.LinearOperator):
     arrays = "numpy"
 
     def __init__(self, rows, columns, size):
-        super().__init__((size,), (size,))
+        super().__init__((size,), (size,), dtype=torch.float64)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)
         self.register_buffer("values", None)  # Each call brings its own.
 
     def build(self, device):
-        entries = self.values.numpy(), (self.rows.numpy(), self.columns.numpy())
+        entries = self.values.double().numpy(), (self.rows.numpy(), self.columns.numpy())
         return scipy.sparse.linalg.splu(scipy.sparse.csc_array(entries, self.input_shape * 2))
 
     def matvec(self, factors, x):

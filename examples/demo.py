@@ -8,6 +8,7 @@ radial acquisition of a real head scan. Your own may be 2-D or 3-D, in .npy, .np
 import argparse
 import dataclasses
 import math
+import os
 from pathlib import Path
 
 import common
@@ -128,7 +129,7 @@ def estimate_maps(kspace, points, shape, device):
     cells, samples = (each.transpose(0, 1)[:, central].to(device) for each in (cells, kspace))
     window = torch.cos(radius[central] * math.pi / 2).square().to(device)
     # The density of these few cells is the same on any grid that holds them, so take a small one.
-    small = (3 * CALIBRATION_RADIUS,) * len(shape)
+    small = [min(side, 3 * CALIBRATION_RADIUS) for side in shape]
     weights = Nufft(cells, small, unit="grid").density_weights()
     blurred = Nufft(cells, shape, unit="grid").adjoint(window * weights * samples)
     strength = blurred.abs().square().sum(0).sqrt()
@@ -173,7 +174,8 @@ def report_measured(model, image, baseline, kspace, scan, title):
     if misfit > 0.5:
         print(
             "Warning: the image does not explain the samples. Unless they are mostly noise, check "
-            "the axes, unit and size above, and that the frames are not slices."
+            "the axes, unit and size above, that no --points are missing, and that the frames are "
+            "not slices."
         )
     image, baseline = cropped(image, scan), cropped(baseline, scan)
     white = np.quantile(image.abs().numpy(), 0.998)
@@ -265,6 +267,9 @@ def find_mistake(options):
             return f"--out {path}: end it in .npy or .cfl for the images, or in .png for a picture"
         if formats.identity(path) in map(formats.identity, inputs):
             return f"--out {path} would overwrite the input"
+        folder = next(each for each in path.absolute().parents if each.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            return f"--out {path}: {folder} is not a folder that you can write to"
     return None
 
 
@@ -293,6 +298,7 @@ def main(arguments=None):
     print(f"Frames: {frames}. Coils: {coils}. Samples: {count:,}. Image: {tuple(scan.shape)}.")
 
     present = is_present(kspace)
+    shown = int(present.any(1).nonzero()[0])  # the first frame that has samples
     if (points == points[0]).all() and (present == present[0]).all():
         model = Sense(points[0][:, present[0]].to(home), maps, scan.on_grid, options.iterations)
         kspace = kspace[..., present[0]]
@@ -301,17 +307,18 @@ def main(arguments=None):
     else:
         print("The frames differ in their samples, so each gets plans of its own.")
         by_frame = SenseByFrame(maps, scan.on_grid, options.iterations)
-        images = reconstruct(by_frame, [kspace, points.expand(frames, -1, -1)], devices)
-        model, first = by_frame.prepare(kspace[:1].to(home), points[:1].to(home))
+        points = points.expand(frames, -1, -1)
+        images = reconstruct(by_frame, [kspace, points], devices)
+        model, first = by_frame.prepare(kspace[shown, None].to(home), points[shown, None].to(home))
 
     baseline = plain_adjoint(model, first)
     if scan.kspace is None:
         figure = report_simulated(images, baseline, truth)
     else:
-        title = f"{options.kspace.path.name}, frame 1 of {frames}"
-        figure = report_measured(model, images[0], baseline, first, scan, title)
+        title = f"{options.kspace.path.name}, frame {shown + 1} of {frames}"
+        figure = report_measured(model, images[shown], baseline, first, scan, title)
     print(devres.registry)
-    images = peak * cropped(images, scan)
+    images = peak * cropped(images if 1e-30 < peak < 1e30 else images.cdouble(), scan)
     for path in options.out:
         if path.suffix in ARRAY_SUFFIXES:
             save_images(images, scan, path)

@@ -177,7 +177,9 @@ def of_samples(kspace: Array, points: Array) -> tuple[str, str]:
         choices = [f"--axes {spell(own)} --point-axes {spell(theirs)}" for own, theirs in pairs]
         if len({own for own, _ in pairs}) == len(pairs):
             choices = [f"--axes {spell(own)}" for own, _ in pairs]
-        raise _question(kspace, [*choices, "or save both with their samples in the same order"])
+        if not likely:
+            choices.append("or save both with their samples in the same order")
+        raise _question(kspace, choices)
     return likely[0]
 
 

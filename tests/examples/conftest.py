@@ -1,4 +1,5 @@
 import importlib
+import warnings
 
 import numpy as np
 import pytest
@@ -28,7 +29,9 @@ def run(example, capsys, tmp_path):
 
     def run_example(name, size, steps):
         picture = tmp_path / "picture.png"
-        example(name).main(["--size", str(size), "--steps", str(steps), "--out", str(picture)])
+        main = example(name).main
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            main(["--size", str(size), "--steps", str(steps), "--out", str(picture)])
         assert_is_picture(picture)
         return capsys.readouterr().out
 

@@ -119,16 +119,17 @@ def test_as_many_frames_as_coils_are_asked_about_and_then_kept_apart(demo, examp
     assert "does not explain the samples" in capsys.readouterr().out
 
 
-def test_zeros_in_one_frame_of_a_grid_are_gaps_and_not_measurements(demo, example):
+def test_zeros_in_one_frame_of_a_grid_are_gaps_and_not_measurements(demo, example, capsys):
     mri, shape = example("mri"), (32, 32)
     truth = example("common").head(shape)
     coils = np.fft.ifftshift((mri.coil_maps(4, shape) * truth).numpy(), (1, 2))
     kspace = np.stack([np.fft.fftshift(np.fft.fft2(coils, norm="ortho"), (1, 2))] * 3)
-    kspace[0, :, 0::2] = kspace[1, :, 1::2] = kspace[2] = 0
-    np.save("k.npy", 1000 * kspace)
+    kspace[0] = kspace[1, :, 0::2] = kspace[2, :, 1::2] = 0
+    np.save("k.npy", 1e60 * kspace.astype(complex))
     images = demo("--kspace", "k.npy")
-    assert (images[:2].abs() / 1000 - truth).norm() < 0.07 * truth.norm()  # in the file's own scale
-    assert not images[2].any()
+    assert (images[1:].abs() / 1e60 - truth).norm() < 0.07 * truth.norm()  # in the file's own scale
+    assert not images[0].any()
+    assert percentage(capsys.readouterr().out, "first frame") < 5
 
 
 BART_SCANS = {
@@ -207,6 +208,7 @@ def test_a_scanners_trajectory_serves_as_points(demo, capsys):
         (["--kspace", "k.npy", "--axes", "time"], "a word for each axis"),
         (["--out", "images.mat"], "end it in .npy or .cfl"),
         (["--kspace", "k.hdr", "--out", "k.cfl"], "would overwrite the input"),
+        (["--out", "k.npy/images.npy"], "not a folder"),
         (["--frames", 0], "positive whole number"),
     ],
 )

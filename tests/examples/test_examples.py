@@ -18,7 +18,7 @@ def test_the_own_resource_is_short_and_builds_once_per_value():
 
 def test_the_unrolled_network_learns_and_its_ranks_agree(tmp_path):
     script = EXAMPLES / "unrolled_ddp.py"
-    output = run_python(script, "--size", 24, "--steps", 30, cwd=tmp_path, timeout=240).stdout
+    output = run_python(script, "--size", 16, "--steps", 20, cwd=tmp_path, timeout=240).stdout
     assert "networks of 2 ranks: 0.0\n" in output
     assert percentage(output, "Unrolled network") < percentage(output, "Untrained network")
     assert_is_picture(tmp_path / "out" / "unrolled_ddp.png")

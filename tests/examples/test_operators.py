@@ -117,3 +117,11 @@ def test_the_raw_plans_points_are_learned_with_one_plan_for_each_step(module, ru
     assert percentage(output, "Displacement left") < 10
     assert percentage(output, "Learned points") < 0.5 * percentage(output, "Nominal points")
     assert "41" in [row["builds"] for row in table_rows(output) if row["resource"] == "RawNufft"]
+
+
+def test_each_operator_keeps_the_contract(module):
+    solve = module("conductivity").Solve(*torch.tensor([[0, 1, 2, 0], [0, 1, 2, 1]]), 3)
+    solve.values = 1 + torch.rand(4, dtype=torch.float64)
+    devres.testing.check_resource(solve)
+    devres.testing.check_resource(module("raw_finufft").RawNufft(torch.rand(2, 9).double(), (5, 4)))
+    devres.testing.check_resource(module("ct_astra").Radon(torch.arange(5) * math.pi / 5, 8))
