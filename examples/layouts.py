@@ -174,6 +174,7 @@ def of_samples(kspace: Array, points: Array) -> tuple[str, str]:
 
     likely = [pair for pair in pairs if is_likely(*pair)]
     if len(likely) != 1:
+        pairs.sort(key=lambda pair: pair not in likely)
         choices = [f"--axes {spell(own)} --point-axes {spell(theirs)}" for own, theirs in pairs]
         if len({own for own, _ in pairs}) == len(pairs):
             choices = [f"--axes {spell(own)}" for own, _ in pairs]
