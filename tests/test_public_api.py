@@ -18,15 +18,15 @@ NAMES = {
 }
 SIGNATURES = """
 DeviceResource.__init__(self)
-DeviceResource.build(self, device, *args)
+DeviceResource.build(self, device, *args, **kwargs)
 DeviceResource.destroy(self, plan)
 DeviceResource.plan_nbytes(self, plan)
-DeviceResource.update(self, plan, device, *args)
+DeviceResource.update(self, plan, device, *args, **kwargs)
 DeviceResource.is_out_of_memory(self, error)
-DeviceResource.use(self, where, /, *args)
-DeviceResource.get(self, where, /, *args)
+DeviceResource.use(self, where, /, *args, **kwargs)
+DeviceResource.get(self, where, /, *args, **kwargs)
 DeviceResource.clear(self, device=None)
-resource(factory, *, destroy=None, plan_nbytes=None, shareable=False)
+resource(factory, *, destroy=None, plan_nbytes=None, shareable=False, scope='instance')
 LinearOperator.__init__(self, input_shape, output_shape, *, dtype=None)
 LinearOperator.forward(self, x, /, **tensors)
 LinearOperator.adjoint(self, y, /, **tensors)
@@ -85,5 +85,5 @@ def test_defaults_and_fields():
     with resource.use("cpu"):
         assert resource.plan_devices == {torch.device("cpu")}
     fields = {field.name for field in dataclasses.fields(devres.registry.stats()[0])}
-    counts = {"plans", "leased", "nbytes", "hits", "builds", "updates", "evictions"}
+    counts = {"plans", "leased", "nbytes", "hits", "builds", "updates", "evictions", "building"}
     assert fields == {"resource", "name", "device", "build_seconds"} | counts

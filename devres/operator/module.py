@@ -92,10 +92,6 @@ class LinearOperator(PlanOwner, DeviceResource[Plan]):
         """Aᴴ y, with the same keywords."""
         return self._call(y, tensors, True)
 
-    def extra_repr(self) -> str:
-        shapes = f"{self.input_shape} -> {self.output_shape}"
-        return ", ".join(filter(None, (shapes, super().extra_repr())))
-
     def __setattr__(self, name: str, value: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             # The compiler would make the assignment after its graph has read the operator.
@@ -146,7 +142,7 @@ def _registered_tensors(op: LinearOperator[Any]) -> Tensors:
     for name in op._tensor_attributes:
         if isinstance(value := getattr(op, name, None), Tensor):
             found[name] = value
-    only = getattr(op, "depends_on", None)
+    only = op.depends_on
     return {n: t for n, t in found.items() if only is None or n.partition(".")[0] in only}
 
 
@@ -161,9 +157,7 @@ def _checked_keywords(op: LinearOperator[Any], keywords: dict[str, Tensor | None
                 f"{name}: the keyword `{keyword}` names no parameter or buffer (it has {known}). "
                 f'To pass it with each call, add self.register_buffer("{keyword}", None).'
             )
-        if getattr(op, "depends_on", None) is not None and keyword not in getattr(
-            op, "depends_on", None
-        ):
+        if op.depends_on is not None and keyword not in op.depends_on:
             raise TypeError(
                 f"{name}: the keyword `{keyword}` would have no effect, as depends_on omits it. "
                 "Add it there."

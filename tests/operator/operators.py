@@ -2,8 +2,6 @@
 
 import numpy as np
 import torch
-from scipy.sparse import csc_array
-from scipy.sparse.linalg import splu
 from torch import nn
 
 import devres
@@ -88,6 +86,9 @@ class Solve(LinearOperator):
         self.register_buffer("cols", torch.tensor(self.COLUMNS))
 
     def build(self, device):
+        from scipy.sparse import csc_array  # here, as the GPU tests run without SciPy
+        from scipy.sparse.linalg import splu
+
         entries = self.values.numpy(), (self.rows.numpy(), self.cols.numpy())
         return splu(csc_array(entries, (3, 3)) + csc_array(4 * np.eye(3)))
 

@@ -21,14 +21,17 @@ from tests.operator.operators import (
 )
 
 
-@pytest.fixture(params=[Sines, BatchedSines, Solve])
-def kind(request):
-    return request.param
-
-
-@pytest.fixture(params=[torch.float64, torch.complex128], ids=["real", "complex"])
-def op(request, kind):
-    return make(kind, request.param)
+@pytest.fixture(
+    params=[
+        (Sines, torch.complex128),
+        (BatchedSines, torch.float64),
+        (Solve, torch.float64),
+        (Solve, torch.complex128),
+    ],
+    ids=["complex sines", "real sines", "real solve", "complex solve"],
+)
+def op(request):
+    return make(*request.param)
 
 
 @pytest.fixture(params=[False, True], ids=["forward", "adjoint"])

@@ -140,8 +140,7 @@ def test_gradcheck(dtype, adjoint):
 
 
 @DTYPES
-@pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd, func.hessian])
-def test_jacobians_and_hessians(dtype, transform):
+def test_jacobians_and_hessians(dtype):
     op = make(Solve, dtype)
 
     def derivatives(index, wrap):
@@ -149,7 +148,12 @@ def test_jacobians_and_hessians(dtype, transform):
         function, inputs = in_reals(
             lambda x, v: adjoint(forward(x, v), v), (data_for(op), op.values)
         )
-        return wrap(transform(lambda x, v: function(x, v).sin().sum(), (0, 1)))(*inputs)
+
+        def loss(x, values):
+            return function(x, values).sin().sum()
+
+        transforms = func.jacrev, func.jacfwd, func.hessian
+        return wrap(lambda *inputs: [each(loss, (0, 1))(*inputs) for each in transforms])(*inputs)
 
     assert_close(derivatives(0, compiled), derivatives(1, lambda function: function))
 
