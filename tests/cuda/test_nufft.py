@@ -270,6 +270,19 @@ def test_a_graph_replays_both_directions_and_backward(device, backend, x, sets):
         assert error(gradient[index], direct_normal(each, expected, SHAPE)) < 8e-4
 
 
+def test_a_forward_pass_that_records_for_backward_is_its_own_warm_up(device, backend, x):
+    op = Nufft(POINTS, SHAPE, backend=backend, source_check="version").to(device)
+    x, stream = x.requires_grad_(), side_stream(device)
+    with torch.cuda.stream(stream):
+        op(x)
+        with never_waiting(device):
+            op(x)
+    with capture(stream) as graph:
+        result = op(x)
+    graph.replay()
+    assert error(result, direct_forward(POINTS, x, SHAPE)) < 2e-4
+
+
 @only_torch
 @pytest.mark.parametrize("spare", [0, 2**31])
 def test_crowded_chunks_repeat_bit_for_bit_without_waiting_and_in_a_graph(

@@ -163,7 +163,9 @@ def test_long_runs_stay_bounded_with_either_library_alone_or_none(missing):
             if index == count // 5:
                 before = unreported_memory()
             step(index)
-        assert 0 < sum(record.plans for record in devres.registry.stats()) <= most_plans
+        assert 0 < sum(record.plans for record in devres.registry.stats()) <= most_plans, (
+            step, devres.registry
+        )
         assert (growth := unreported_memory() - before) < 10 / share, (step, growth)
 
     # Each leaked copy of these points would be 31 KiB, and each grid as much or more.
@@ -180,7 +182,7 @@ def test_long_runs_stay_bounded_with_either_library_alone_or_none(missing):
         type2(points + index / 1000, x, eps=1e-2)
 
     def new_shape(index):
-        type1(points, y, (30 + index % 25, 30 + index // 25), eps=1e-2)
+        type1(points, y, (33 + index % 25, 33 + index // 25), eps=1e-2)
 
     def new_module(index):
         shape = (20 + index % 12, 20 + index // 12)

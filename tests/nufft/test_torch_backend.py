@@ -153,6 +153,13 @@ def test_a_matrix_that_does_not_fit_is_computed_in_chunks(devices, capacity, cap
     assert total(volume.op, "builds") == 1 and total(volume.op, "nbytes") < MIB
 
 
+def test_points_are_sorted_on_the_host_if_the_device_has_no_room_for_that(devices):
+    points, x = random_points(2, 100_000), random_data(8, 8)
+    op, on_device = Nufft(points, (8, 8), eps=1e-2).to(devices[1]), x.to(devices[1])
+    set_capacity(devices[1], allocated(devices[1]) + 9 * points.nbytes)
+    assert error(op(on_device), direct_forward(points, x, (8, 8))) < 2e-2
+
+
 def test_a_plan_gives_up_its_matrix_when_memory_fills_later(devices, caplog):
     volume = Volume(devices[1])
     volume.check()

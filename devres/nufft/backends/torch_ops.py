@@ -9,6 +9,7 @@ import functools
 import itertools
 import logging
 import math
+import traceback
 from collections.abc import Callable
 from types import EllipsisType
 from typing import TypeVar
@@ -57,16 +58,28 @@ class Plan(LibraryPlan):
 
         self._scale = self._inverse_taper(window)
         self._corners = _corners(self._shape, self._grid, spec.fft_order)
-        # In single precision, scaling the points to the grid would move them.
-        points, periods = in_double(points), spec.periods or (2 * math.pi,) * len(spec.shape)
-        in_cells = [
-            points[axis] * (length / periods[axis])
-            for axis, length in zip(axes, self._grid, strict=True)
-        ]
-        self._matrix = Interpolation(in_cells, self._grid, self._upload(window.coefficients))
+        try:
+            self._matrix = self._interpolation(points, axes, window)
+        except Exception as error:
+            if points.is_cpu or not is_out_of_memory(error):
+                raise
+            # Sorting the points takes several times the memory of the result.
+            traceback.clear_frames(error.__traceback__)
+            self._matrix = self._interpolation(points.cpu(), axes, window)
         self._was_captured = self._economised_in_vain = False
         self._keep_matrix()
         self.nbytes = self._matrix.nbytes + self._scale.nbytes
+
+    def _interpolation(
+        self, points: Tensor, axes: list[int], window: gridding.Window
+    ) -> Interpolation:
+        periods = self._spec.periods or (2 * math.pi,) * len(points)
+        # In single precision, scaling the points to the grid would move them.
+        in_cells = [
+            in_double(points[axis]) * (length / periods[axis])
+            for axis, length in zip(axes, self._grid, strict=True)
+        ]
+        return Interpolation(in_cells, self._grid, self._upload(window.coefficients))
 
     def _upload(self, values: np.ndarray) -> Tensor:
         on_host = torch.tensor(values, dtype=self._spec.dtype.to_real(), device="cpu")
