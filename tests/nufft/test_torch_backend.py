@@ -24,6 +24,7 @@ from tests.nufft.reference import (
 )
 
 MIB = 2**20
+allocated = torch.accelerator.memory_allocated
 
 
 @pytest.mark.parametrize("shape", [(48,), (16, 12), (8, 4, 6)])
@@ -85,20 +86,6 @@ def test_chunks_kept_or_computed_give_the_same_bits(shape, kept, monkeypatch):
         assert kept / 2 < total(op, "nbytes") / total(whole, "nbytes") < kept + 0.35
 
 
-def allocated(device):
-    """The bytes in use: the capacity below which nothing more fits."""
-    low, high = 0, 2**32
-    while high - low > 1024:
-        set_capacity(device, middle := (low + high) // 2)
-        try:
-            torch.empty(1, device=device)
-            high = middle
-        except torch.OutOfMemoryError:
-            low = middle
-    set_capacity(device, None)
-    return high
-
-
 def test_the_reported_size_is_the_memory_held(devices):
     op, x = Nufft(radial(100, 128), (64, 64)), random_data(64, 64).to(devices[1])
     before = allocated(devices[1])
@@ -153,11 +140,17 @@ def test_a_matrix_that_does_not_fit_is_computed_in_chunks(devices, capacity, cap
     assert total(volume.op, "builds") == 1 and total(volume.op, "nbytes") < MIB
 
 
-def test_points_are_sorted_on_the_host_if_the_device_has_no_room_for_that(devices):
-    points, x = random_points(2, 100_000), random_data(8, 8)
-    op, on_device = Nufft(points, (8, 8), eps=1e-2).to(devices[1]), x.to(devices[1])
+def test_points_are_sorted_on_the_host_if_the_device_has_no_room_for_that(devices, monkeypatch):
+    def spy(coordinates, *rest):
+        sorted_on.append(coordinates[0].device.type)
+        return interpolation.Interpolation(coordinates, *rest)
+
+    monkeypatch.setattr(torch_ops, "Interpolation", spy)
+    points, x, sorted_on = random_points(3, 20_000), random_data(2, 2, 2), []
+    op, on_device = Nufft(points, x.shape, eps=1e-2).to(devices[1]), x.to(devices[1])
     set_capacity(devices[1], allocated(devices[1]) + 9 * points.nbytes)
-    assert error(op(on_device), direct_forward(points, x, (8, 8))) < 2e-2
+    assert error(op(on_device), direct_forward(points, x, x.shape)) < 2e-2
+    assert sorted_on == ["sim", "cpu"]
 
 
 def test_a_plan_gives_up_its_matrix_when_memory_fills_later(devices, caplog):

@@ -170,7 +170,11 @@ class Plan(LibraryPlan):
             try:
                 return retry_if_out_of_memory(attempt, self._device)
             except Exception as error:
-                if not (is_out_of_memory(error) and self._economise()):
+                if not is_out_of_memory(error):
+                    raise
+                if not self._economise():
+                    if self._device != devices.HOST:
+                        error.add_note('backend="finufft" or "ducc0" would use the host\'s memory.')
                     raise
 
     def _economise(self) -> bool:
