@@ -175,8 +175,9 @@ def check_finite(points: Tensor, name: str = "points") -> float:
     if points.dtype not in (torch.float32, torch.float64):
         points = points.float()
     if points.is_cpu:
-        # NumPy starts no threads, which would hang a forked child.
-        array = points.numpy(force=True)
+        # NumPy starts no threads, which would hang a forked child. `.numpy()` would forbid resizing
+        # the tensor's memory for good, and that is how FSDP frees a parameter.
+        array = np.from_dlpack(points.detach().resolve_neg())
         reach = float(max(array.max(), -array.min()))
     else:
         reach = float(points.detach().abs().max())

@@ -112,6 +112,12 @@ def test_points_that_are_not_persistent_move_and_copy_but_are_not_in_the_state_d
     assert error(op(X.to(devices[1])), direct_forward(points, X, SHAPE)) < 2e-4
 
 
+def test_memory_that_held_the_points_can_still_be_freed_as_fsdp_does():
+    points = nn.Parameter(random_points(2, COUNT))
+    Nufft(points, SHAPE)(X).abs().sum().backward()
+    assert points.untyped_storage().resizable()
+
+
 def assigned(points):
     op = Nufft(torch.zeros(2, COUNT), SHAPE)
     op.points = points
