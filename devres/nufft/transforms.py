@@ -13,8 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from devres.core import frozen_inputs
-from devres.core.resource import Lease
+from devres.core import Lease, frozen_inputs
 from devres.nufft import host
 from devres.nufft.checks import Settings, Shape
 from devres.nufft.plan import Recipe, Transform, recipe_for

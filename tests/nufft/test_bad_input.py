@@ -3,6 +3,7 @@ import torch
 
 from devres.nufft import Nufft, type1, type2, type3
 from tests.nufft.reference import direct_forward, error, random_data, random_points
+from tests.saved.model import one_rank
 
 POINTS, X, Y = random_points(2, 30), random_data(6, 7), random_data(30)
 
@@ -96,17 +97,12 @@ def test_bad_input_is_refused_with_its_cause(call, kind, message):
 def test_a_dtensor_is_refused_with_the_way_to_a_plain_one():
     from torch.distributed.tensor import distribute_tensor, init_device_mesh
 
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    try:
+    with one_rank():
         mesh = init_device_mesh("cpu", (1,))
         with pytest.raises(TypeError, match=r"x.full_tensor\(\)"):
             op()(distribute_tensor(X.real, mesh))
         with pytest.raises(TypeError, match=r"points.full_tensor\(\).*FSDP"):
             type2(distribute_tensor(POINTS, mesh), X)
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("shape", [[4], 4, torch.Size([4]), torch.tensor([4])], ids=str)

@@ -19,6 +19,7 @@ from tests.nufft.reference import (
     random_data,
     random_points,
 )
+from tests.saved.model import one_rank
 
 SHAPE, COUNT = (8, 9), 60
 X, Y = random_data(*SHAPE), random_data(COUNT)
@@ -144,6 +145,24 @@ def test_points_in_half_precision_draw_a_warning(arrival, dtype):
     name = "targets" if arrival == "targets" else "points"
     with pytest.warns(RuntimeWarning, match=f"{name} arrive as {dtype}.* in float32"):
         ARRIVALS[arrival](random_points(2, COUNT, dtype=dtype))
+
+
+@pytest.mark.parametrize("has_own_group", [False, True])
+def test_learned_points_under_fsdp_s_mixed_precision_warn_unless_left_out(has_own_group):
+    from torch.distributed import device_mesh, fsdp
+
+    points, x = random_points(2, COUNT), X.real.bfloat16()
+    model = nn.Sequential(nn.PReLU(init=1.0), Nufft(nn.Parameter(points.clone()), SHAPE))
+    with one_rank(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mesh = device_mesh.init_device_mesh("cpu", (1,))
+        if has_own_group:
+            fsdp.fully_shard(model[1], mesh=mesh)
+        fsdp.fully_shard(model, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16))
+        result = model(x)
+        result.abs().sum().backward()
+    assert any("points arrive as" in str(each.message) for each in caught) != has_own_group
+    assert (error(result, direct_forward(points, x, SHAPE)) < 2e-4) == has_own_group
 
 
 def test_a_model_converted_to_half_precision_keeps_its_points_and_does_not_warn():
