@@ -51,7 +51,7 @@ def main():
     shape, count = (16, 16) if quick else (320, 320), torch.cuda.device_count()
     modules = {"FFT": FFT(shape), "cupy.fft": CupyFFT(), "torch.fft": TorchFFT()}
     x = torch.randn(8 * count, *shape, dtype=torch.complex64, device="cuda")
-    compare("One GPU", modules, x[:8], quick)
+    compare("one GPU", modules, x[:8], quick)
     figure("FFT, allocations per call", allocations_per_call(lambda: modules["FFT"](x)), 1)
     if count < 2:
         print("skipped: DataParallel needs a second GPU")

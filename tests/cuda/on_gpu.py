@@ -68,7 +68,8 @@ def step(name, seconds, command):
     """Run a command for its own time, or for what is left of the whole. Yields its outcomes."""
     print(f"\n== {name}", flush=True)
     seconds = max(1, min(seconds, DEADLINE - time.monotonic()))
-    limited = ["timeout", "--kill-after=5", f"{seconds:.0f}", *command]
+    # Interrupted, not killed, so that pytest still reports what has run.
+    limited = ["timeout", "--signal=INT", "--kill-after=5", f"{seconds:.0f}", *command]
     with subprocess.Popen(limited, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout:
             print(line, end="", flush=True)
@@ -130,7 +131,8 @@ def main():
     outcomes = [*step("build", 120, build), *step("report", 40, [python, "-m", "devres"])]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        pytest = [python, "-m", "pytest", "tests/cuda", f"--junitxml={report}", *sys.argv[1:]]
+        pytest = [python, "-m", "pytest", "tests/cuda", f"--junitxml={report}"]
+        pytest += ["--continue-on-collection-errors", *sys.argv[1:]]
         outcomes += step("tests", 330, pytest)
         if report.exists():
             outcomes += outcomes_in(report)
