@@ -126,6 +126,7 @@ count_dispatch_modes: Callable[[], int] = find("_C._len_torch_dispatch_stack", l
 _without_transforms = find(
     "_functorch.pyfunctorch.temporarily_clear_interpreter_stack", nullcontext
 )
+_set_tracing_state = find("_C._set_tracing_state", lambda state: None)
 _without_dispatch_modes = find("utils._python_dispatch._disable_current_modes", nullcontext)
 
 
@@ -148,8 +149,8 @@ def outside_transforms() -> Iterator[None]:
         if count_dispatch_modes():
             stack.enter_context(_without_dispatch_modes())
         if is_jit_tracing():
-            stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
-            torch._C._set_tracing_state(None)
+            stack.callback(_set_tracing_state, torch._C._get_tracing_state())
+            _set_tracing_state(None)
         stack.enter_context(_without_autocast())
         yield
 

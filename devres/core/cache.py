@@ -1,4 +1,4 @@
-"""Where plans are kept, and how they end: a cache per resource, a shelf per device, an entry per plan.
+"""Where plans are kept and how they end: a resource's cache, a device's shelf, a plan's entry.
 
 There are no locks. The collector, Ctrl-C and `fork` can each stop a thread that holds one, and
 users' code (`__eq__`, `build`, `destroy`) runs in the middle of a lookup and may call back into it.
@@ -42,8 +42,9 @@ from torch import nn
 
 from devres import _native, _torch
 from devres.core import cuda_compare, devices
-from devres.core.key import Frozen, Key, Snapshot, describe
+from devres.core.key import Key, Snapshot, describe
 from devres.core.thrashing import History
+from devres.core.view import Frozen
 
 Result = TypeVar("Result")
 
@@ -376,14 +377,14 @@ def destroy(entry: Entry) -> None:
         try:
             for copy in entry.copies:
                 copy.catch_up()
+        finally:  # even after Ctrl-C, since nobody else can destroy a claimed plan
             entry.frozen.inputs.resource.destroy(entry.plan)
-        finally:
-            entry.pass_on_writes()
     except Exception:
         logger.exception("destroy() failed for %s", str(entry))
     finally:
         entry.plan = None  # here, since a plan's own finaliser needs its device current too
         entry.frozen = None
+        entry.pass_on_writes()
         entry.copies.clear()
 
 
@@ -394,7 +395,7 @@ def _destroy_all() -> None:
 
 
 def _disown_all() -> None:
-    """A forked child starts cold: the parent's plans may need threads or a context that it lacks."""
+    """A forked child starts cold: its parent's plans may need threads or a context it lacks."""
     for shelf in all_shelves():
         for entry in shelf.entries.copy():
             entry.disown()

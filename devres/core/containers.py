@@ -153,7 +153,7 @@ _FORMS: dict[type, Form] = {
 
 def form_of(value: Any) -> Form | None:
     """None for a value that is compared as a whole."""
-    kind = type(value)
+    kind: Any = type(value)  # and not `isinstance`, which a weak proxy would pass
     if kind in ATOMS or kind in _FORMS:
         return _FORMS.get(kind)
     if kind is types.FunctionType:
@@ -162,20 +162,20 @@ def form_of(value: Any) -> Form | None:
     if kind is types.BuiltinMethodType:
         is_bound = not isinstance(value.__self__, types.ModuleType | type | None)
         return _BUILTIN_METHOD if is_bound else None
-    if isinstance(value, tuple):
+    if issubclass(kind, tuple):
         return _FORMS[tuple]
-    if hasattr(kind, "__del__") or isinstance(value, torch.nn.Module):
+    if hasattr(kind, "__del__") or issubclass(kind, torch.nn.Module):
         return None  # a copy would free what the original still uses; a module is no container
-    if isinstance(value, dict) and not _is_sparse(value):
+    if _is_sparse(kind):
+        return Form(_read_sparse, _assemble_sparse, has_attributes=True)
+    if issubclass(kind, dict):
         if getattr(value, "__dict__", None) is value:
             return Form(None, _assemble_attribute_dict, is_mutable=True)
         return None if _has_slots(kind) else Form(_read_dict_subclass, _assemble_dict, True)
     for base in list, set, frozenset:
-        if isinstance(value, base):
+        if issubclass(kind, base):
             is_plain = kind.__init__ is base.__init__ and not _read_slots(value)
             return _FORMS[base] if is_plain else None
-    if _is_sparse(value):
-        return Form(_read_sparse, _assemble_sparse, has_attributes=True)
     return _form_of_settings_class(kind)
 
 
@@ -201,9 +201,10 @@ def _has_slots(kind: type) -> bool:
     return any(vars(base).get("__slots__") for base in kind.__mro__)
 
 
-def _is_sparse(value: object) -> bool:
-    """Without importing SciPy: nothing can be of a type whose module has not been imported."""
-    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+def _is_sparse(kind: type) -> bool:
+    """Without importing SciPy: no type can derive from one whose module has not been imported."""
+    sparse = sys.modules.get("scipy.sparse")
+    return issubclass(kind, (getattr(sparse, "spmatrix", ()), getattr(sparse, "sparray", ())))
 
 
 def is_too_large(value: object) -> bool:
@@ -213,8 +214,12 @@ def is_too_large(value: object) -> bool:
         item = pending.pop()
         if (form := form_of(item)) is None:
             continue
-        if isinstance(item, list | dict | set | tuple) and len(item) > MOST_VALUES:
-            return not _is_sparse(item)
+        if (
+            form.read is not _read_sparse
+            and isinstance(item, list | dict | set | tuple)
+            and len(item) > MOST_VALUES
+        ):
+            return True
         contents = form.contents(item)
         if (count := count + len(contents)) > MOST_VALUES:
             return True

@@ -88,7 +88,7 @@ def is_being_captured(device: torch.device, streams: Iterable[torch.Stream]) -> 
 @functools.cache
 def pooled_streams(device: torch.device) -> list[torch.Stream]:
     """All the streams that torch can hand out. CUDA has no way to ask about captures on any."""
-    least, greatest = torch.cuda.Stream.priority_range()
+    least, greatest = torch.cuda.current_stream(device).priority_range()
     streams: dict[int, torch.Stream] = {}
     for priority in range(greatest, least + 1):
         # Each priority has a ring of streams, so the first one comes round again.

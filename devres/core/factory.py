@@ -76,10 +76,10 @@ class FactoryResource(DeviceResource):
             if function is not None:
                 setattr(self, name, Callback(function))
 
-    def build(self, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    def build(self, device: torch.device, *args: Any, **kwargs: Any) -> Any:
         return self.factory(device, *args, **kwargs)
 
-    def _family(self) -> Hashable:
+    def _family(self) -> object:
         return type(self), _name_of(self.factory)
 
     def extra_repr(self) -> str:

@@ -25,6 +25,7 @@ from devres.core import cache, cuda_compare, devices, sources, state, thrashing
 from devres.core import key as keys
 from devres.core.cache import Cache, Entry, Group, Shelf, Stage, logger
 from devres.core.key import Check, Inputs, Key, Snapshot
+from devres.core.view import Frozen, thaw, thaw_for_plan
 
 _MOST_SEARCHED = 32  # of the idle plans, for one that belongs to an earlier step
 
@@ -50,6 +51,12 @@ def home_cache(resource: Any) -> Cache:
     return cache.shared_cache(resource._family()) if resource.scope == "process" else own
 
 
+def _are_names(value: object) -> bool:
+    if not isinstance(value, tuple | list):
+        return False
+    return all(isinstance(name, str) and "." not in name for name in value)
+
+
 # For each setting, its test and the repair.
 SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "source_check": (lambda value: value in ("content", "version"), "'content' or 'version'"),
@@ -59,11 +66,7 @@ SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
         "a whole number, 0 or more",
     ),
     "depends_on": (
-        lambda value: (
-            value is None
-            or isinstance(value, tuple | list)
-            and all(isinstance(name, str) and "." not in name for name in value)
-        ),
+        lambda value: value is None or _are_names(value),
         "None, or a tuple of the names of its own attributes, such as ('points',)",
     ),
 }
@@ -77,7 +80,9 @@ def check_setting(resource: object, name: str, value: object) -> None:
 
 def read_settings(resource: Any, shelf: Shelf, may_lower: bool) -> None:
     """Copy the settings to where a hit, or a lease without its resource, can find them."""
-    cache_of(resource).trusts_versions = resource.source_check == "version"
+    own = cache_of(resource)
+    if not (state.is_frozen(resource) and own.routes):  # a view's setting may be outdated
+        own.trusts_versions = resource.source_check == "version"
     limit = shelf.max_plans
     if may_lower or limit.allowed == cache.NO_LIMIT or resource.max_plans > limit.allowed:
         limit.allowed = min(int(resource.max_plans), cache.NO_LIMIT)
@@ -98,7 +103,7 @@ def find_shelf(resource: Any, where: object) -> Shelf:
         if (shelf := home.routes.get(device)) is None:
             history = thrashing.History(resource, device, home.warned)
             shelf = home.routes.setdefault(device, Shelf(cache.budget_of(device), device, history))
-        shelf.owner, shelf.is_shared = own.owner, resource.scope == "process"
+        shelf.owner, shelf.is_shared = own.owner or shelf.owner, resource.scope == "process"
         read_settings(resource, shelf, may_lower=False)
         shelf = own.routes.setdefault(device, shelf)
     if isinstance(where, str) and where == str(device):
@@ -246,7 +251,7 @@ def lend(lease: Lease[Any]) -> object:
     if shelf.closed:
         entry.retire()
 
-    inputs = keys.thaw(entry.key)
+    inputs = thaw(entry.key)
     for other in earlier:
         if other.stage > Stage.READY:
             continue
@@ -390,9 +395,9 @@ def _build(entry: Entry) -> bool:
     return False
 
 
-def _thaw(entry: Entry) -> keys.Frozen:
+def _thaw(entry: Entry) -> Frozen:
     entry.pass_on_writes()  # those of an attempt that failed
-    frozen = keys.thaw_for_plan(entry.key, entry.shelf.device, entry.shelf.history.reads)
+    frozen = thaw_for_plan(entry.key, entry.shelf.device, entry.shelf.history.reads)
     entry.copies[:] = frozen.copies
     return frozen
 

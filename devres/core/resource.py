@@ -2,7 +2,7 @@
 
 import itertools
 import reprlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import torch
@@ -12,7 +12,8 @@ from devres._native import Lease, Lookup
 from devres._torch import ObservedModule
 from devres.core import cache, devices, miss, state
 from devres.core.cache import Cache, Entry
-from devres.core.key import Check, Inputs, thaw_for_reading
+from devres.core.key import Check, Inputs
+from devres.core.view import thaw_for_reading
 
 if TYPE_CHECKING:  # so that a subclass need not name the type of its plans
     import typing_extensions
@@ -127,7 +128,7 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
         inputs = Inputs(self, (), {})
         return [e for e in entries if e.key.maker is own or inputs.match(e.key, Check.STATE)]
 
-    def _family(self) -> Hashable:
+    def _family(self) -> object:
         """Under `scope = "process"`, resources of one family share shelves, and so `max_plans`."""
         return type(self)
 

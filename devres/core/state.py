@@ -104,8 +104,8 @@ def is_state(module: nn.Module, name: str) -> bool:
 
 
 def is_followed(module: nn.Module) -> bool:
-    """False for a script module, which keeps its state in C++."""
-    return isinstance(vars(module).get(PARAMETERS), dict)
+    """False for a script module, which keeps its state in C++, and for a weak proxy."""
+    return issubclass(type(module), nn.Module) and isinstance(vars(module).get(PARAMETERS), dict)
 
 
 def _leaves(value: object, path: str, around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
@@ -156,8 +156,9 @@ _NEVER_EDITED = (
 
 
 def hides_edits(leaf: Any) -> bool:
+    # A tensor without values is refused or replaced, not edited. FSDP assigns one in each step.
     if isinstance(leaf, sources.SOURCE_TYPES):
-        return sources.why_unusable(leaf) is not None
+        return isinstance(leaf, np.ndarray) and sources.why_unusable(leaf) is not None
     if type(leaf) in containers.ATOMS or type(leaf) is object or isinstance(leaf, _NEVER_EDITED):
         return False
     if isinstance(leaf, FunctionType) or containers.form_of(leaf) is not None:

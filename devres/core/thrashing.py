@@ -14,6 +14,7 @@ from devres import _native
 from devres.core import devices, sources, state
 from devres.core import key as keys
 from devres.core.key import Key, Node, Parts, Snapshot, State, Value
+from devres.core.view import Reads
 
 _REMEMBERED = 4096  # evicted keys
 _COMEBACKS_OF_ONE, _COMEBACKS_OF_ALL = 3, 32  # of evicted keys, before a warning
@@ -21,7 +22,7 @@ _PATIENCE = 8  # rebuilds for one cause, or slow comparisons, before a warning
 
 
 class _Eviction(NamedTuple):
-    count: int
+    times: int
     last_used: int
     limit: int
     is_budget: bool
@@ -32,7 +33,7 @@ class History:
 
     def __init__(self, resource: Any, device: torch.device, warned: set[str]) -> None:
         self.name, self.device = type(resource).__name__, device
-        self.reads: keys.Reads | None = None  # kept only while an edit is under suspicion
+        self.reads: Reads | None = None  # kept only while an edit is under suspicion
         self._max_plans_name = resource._max_plans_name or f"{self.name}.max_plans"
         self._expects_edits = resource._expects_edits
         self._can_update = not getattr(resource.update, "does_nothing", False)
@@ -50,7 +51,7 @@ class History:
         if (fingerprint := self._fingerprint(key)) is None:
             return
         earlier = self._evictions.pop(fingerprint, None)
-        count = 1 + (earlier.count if earlier else 0)
+        count = 1 + (earlier.times if earlier else 0)
         self._evictions[fingerprint] = _Eviction(count, last_used, limit, is_budget)
         if len(self._evictions) > _REMEMBERED:
             # Every other one goes, not the older half, so that a longer cycle is still noticed.
@@ -73,7 +74,7 @@ class History:
         self._comebacks += 1
         eviction = self._evictions.get(self._fingerprint(key) or 0)
         if not eviction or (
-            eviction.count < _COMEBACKS_OF_ONE and self._comebacks < _COMEBACKS_OF_ALL
+            eviction.times < _COMEBACKS_OF_ONE and self._comebacks < _COMEBACKS_OF_ALL
         ):
             return
         if eviction.is_budget:
@@ -101,7 +102,7 @@ class History:
     # Plans that are never asked for again
 
     def note_newcomer(self, neighbour: Key, key: Key) -> None:
-        """New values need new plans, but a new object that is compared by identity may be a slip."""
+        """New values need new plans, but a new object that goes by identity may be a slip."""
         if "rebuilding" in self._warned or not any(map(_has_identity, _arguments(key))):
             return
         changes = _differences(neighbour, key)
@@ -130,7 +131,7 @@ class History:
         if not changes or (only_sources and self._can_update):
             return
         is_due = self._count(changes)
-        if self.reads is None and max(map(self._causes.__getitem__, changes)) > 1:
+        if self.reads is None and any(self._causes[_member_of(path)] > 1 for path in changes):
             self.reads = {}
         if not is_due:
             return
@@ -147,8 +148,9 @@ class History:
         )
 
     def _count(self, changes: dict[str, Node | None]) -> bool:
-        self._causes.update(changes.keys())
-        return any(self._causes[path] >= _PATIENCE for path in changes)
+        members = set(map(_member_of, changes))
+        self._causes.update(members)
+        return any(self._causes[member] >= _PATIENCE for member in members)
 
     def _cure(self, read: list[str], only_sources: bool) -> str:
         update = "define update(), which points a plan at new values"
@@ -232,7 +234,9 @@ def _is_same(old: Node | None, new: Node | None) -> bool:
         return False
     if isinstance(new, Snapshot | Value):
         return _native.node_matches(old, new.value)
-    if isinstance(old, Parts | State) and isinstance(new, Parts | State):
+    if isinstance(old, Parts) and isinstance(new, Parts):
+        return old.type is new.type and len(old.nodes) == len(new.nodes)
+    if isinstance(old, State) and isinstance(new, State):
         return old.type is new.type
     return old == new
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -179,7 +180,15 @@ def test_a_container_may_hold_itself_or_what_cannot_be_followed():
     resource.held.append(resource.held)
     assert plan_of(resource) is plan_of(resource)
     resource.held[0] = 2
-    assert plan_of(resource) == [2] and list(identity_paths(resource)) == ["held[1]", "held[2]"]
+    assert plan_of(resource) == [2] and list(identity_paths(resource)) == ["held[2]"]
+
+
+def test_a_weak_proxy_goes_by_identity():
+    settings, parent = AttributeDict(size=1), nn.Linear(1, 1)
+    resource = lending(lambda self, device: [self.settings.size, self.parent.in_features])
+    resource.settings, vars(resource)["parent"] = weakref.proxy(settings), weakref.proxy(parent)
+    assert plan_of(resource) is plan_of(resource) == [1, 1]
+    assert set(identity_paths(resource)) == {"settings", "parent"}
 
 
 def test_a_dataclass_that_frees_something_is_never_copied():

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import sys
 from pathlib import Path
 
@@ -12,17 +13,16 @@ import devres
 from tests.core.plans import Recorder, Updater, plan_of, stats_of
 from tests.support import run_together
 
+SOAK = bool(os.environ.get("DEVRES_SOAK"))
 CORE = str(Path(devres.__file__).parent / "core")
 
 
-def interrupt_at(point, action):
-    """Python checks for signals when a function starts and after a C call. True if it struck."""
-    countdown = itertools.count(point, -1)
+def run_with(action, at_point):
+    """Python checks for signals when a function starts and after a C call."""
 
     def profiler(frame, event, _):
-        is_checked = event in ("call", "c_return") and frame.f_code.co_filename.startswith(CORE)
-        if is_checked and next(countdown) == 0:
-            raise KeyboardInterrupt
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(CORE):
+            at_point((frame.f_code, frame.f_lasti))
 
     sys.setprofile(profiler)
     try:
@@ -30,19 +30,17 @@ def interrupt_at(point, action):
             action()
     finally:
         sys.setprofile(None)
-    return next(countdown) < 0
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(("kind", "shareable"), [(Recorder, False), (Updater, True)])
 def test_nothing_stays_leased_or_half_built(kind, shareable):
-    def trial(point):
+    def trial(at_point):
         resource = kind(torch.ones(1), shareable=shareable, max_plans=1)
         plan_of(resource, "cpu", 0)
         resource.source.add_(1)
-        if not interrupt_at(point, lambda: [plan_of(resource, "cpu", size) for size in (0, 1)]):
-            return None
-        assert stats_of(resource).leased == 0
+        run_with(lambda: [plan_of(resource, "cpu", size) for size in (0, 1)], at_point)
+        assert stats_of(resource).leased == stats_of(resource).building == 0
         for size in (0, 1):
             with resource.use("cpu", size) as plan:
                 assert plan.source == 2 and plan.args == (size,) and not plan.destroyed
@@ -51,16 +49,26 @@ def test_nothing_stays_leased_or_half_built(kind, shareable):
         assert max(plan.destroyed for plan in resource.built) == 1
         return len(resource.alive)
 
+    def interrupting(number):
+        countdown = itertools.count(number, -1)
+
+        def at_point(_):
+            if next(countdown) == 0:
+                raise KeyboardInterrupt
+
+        return at_point
+
     def all_trials(_):
-        return list(
-            itertools.takewhile(lambda lost: lost is not None, map(trial, itertools.count()))
-        )
+        points = []
+        assert trial(points.append) == 0 and points
+        # Each place in the code once; `make soak` takes each of its visits.
+        numbers = range(len(points)) if SOAK else sorted(set(map(points.index, points)))
+        return [trial(interrupting(number)) for number in numbers]
 
     # In a thread of its own, as an interrupt inside torch's context managers can leave them on.
     (lost,) = run_together(1, all_trials, timeout=250)
-    assert len(lost) > 300
-    # Only an interrupt on the way into destroy() or update() skips it: two points for each.
-    assert sum(lost) <= 4
+    # Only an interrupt on the very way into destroy() or update() skips it, for that one plan.
+    assert max(lost) <= 1 and sum(lost) <= 4
 
 
 def test_ctrl_c_inside_a_build_or_a_with():

@@ -62,6 +62,14 @@ def test_only_a_new_value_invalidates():
     assert plan_of(resource).source == Options(2) and first.destroyed == 1
 
 
+def test_a_tensor_that_is_swapped_out_and_back_as_offloading_does_costs_no_build():
+    resource = Recorder(source := nn.Parameter(torch.ones(1)))
+    first = plan_of(resource)
+    resource.source = nn.Parameter(source.to("meta"))
+    resource.source = source
+    assert plan_of(resource) is first
+
+
 def test_attributes_that_come_and_go_are_noticed():
     resource = lending(lambda self, device: [self.size], size=1)
     assert plan_of(resource) == [1]

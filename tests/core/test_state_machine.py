@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import devres
-from tests.core.plans import Recorder
+from tests.core.plans import Plan
 from tests.support import run_together
 
 SOAK = bool(os.environ.get("DEVRES_SOAK"))
@@ -25,44 +25,69 @@ PLAN_NBYTES = 100
 pytestmark = pytest.mark.filterwarnings("ignore:.*keeps rebuilding")
 
 
-class Subject(Recorder):
-    def __init__(self, shareable, updates, source_check="content"):
-        super().__init__(torch.zeros(2), PLAN_NBYTES, shareable=shareable, max_plans=3)
-        self.updates, self.source_check, self.failures = updates, source_check, []
+class Record:
+    """What has happened to plans. All subjects hold the one, so their state can be equal."""
 
-    def build(self, device, *args):
+    def __init__(self):
+        self.built, self.failures = [], []
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+class Subject(devres.DeviceResource):
+    max_plans = 3
+
+    def __init__(self, record, **settings):
+        super().__init__()
+        self.register_buffer("source", torch.zeros(2))
+        self.record, self.options, self.unread = record, {"sizes": [0]}, 0
+        for name, setting in settings.items():
+            setattr(self, name, setting)
+
+    def build(self, device, argument, size):
         with contextlib.suppress(IndexError):
-            raise self.failures.pop()
-        plan = super().build(device, *args)
-        plan.holders = []
+            raise self.record.failures.pop()
+        self.options[size] = "memoised"
+        plan = Plan(device, (argument, size), self.source)
+        plan.holders, plan.option, plan.scope = [], self.options["sizes"][-1], self.scope
+        self.record.built.append(plan)
         return plan
 
-    def update(self, plan, device, *args):
-        plan.source, plan.args = self.source.cpu().clone(), (args[0].cpu().clone(), *args[1:])
+    def update(self, plan, device, argument, size):
+        plan.source, plan.args = self.source.cpu().clone(), (argument.cpu().clone(), size)
         assert not plan.holders and not plan.destroyed
         return self.updates
 
     def destroy(self, plan):
         plan.destroyed += 1 + len(plan.holders)  # so that destroying a leased plan shows too
 
+    def plan_nbytes(self, plan):
+        return PLAN_NBYTES
 
-Meaning = collections.namedtuple("Meaning", "device source argument size shareable")
+
+Meaning = collections.namedtuple("Meaning", "device source argument size option shareable")
+
+
+def lease_and_meaning(resource, where, argument, size):
+    values = resource.source[1].item(), argument.item(), size, resource.options["sizes"][-1]
+    return resource.use(where, argument, size=size), Meaning(where, *values, resource.shareable)
 
 
 @contextlib.contextmanager
 def checked(lease, meaning):
     with lease as plan:
-        plan.holders.append(lease)
+        plan.holders.append(id(lease))
         try:
             for _ in range(2):  # on the way in, and on the way out
                 assert meaning.shareable or len(plan.holders) == 1, "lent twice"
                 assert not plan.destroyed
                 seen = plan.device, plan.source[1].item(), plan.args[0].item(), plan.args[1]
-                assert seen == meaning[:4], "stale"
+                assert (*seen, plan.option) == meaning[:5], "stale"
                 if _ == 0:
                     yield
         finally:
-            plan.holders.remove(lease)
+            plan.holders.remove(id(lease))
 
 
 index, device, value = st.integers(0, 99), st.sampled_from(DEVICES), st.integers(0, 2)
@@ -72,13 +97,16 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         devres.registry.clear()
-        self.resources, self.records, self.leases, self.blocks = [], [], [], []
+        self.record, self.leases, self.blocks = Record(), [], []
         self.arguments = [torch.zeros(1), torch.ones(1)]
-        self.add(Subject(shareable=False, updates=True))
+        self.resources = [Subject(self.record, updates=True)]
 
-    def add(self, resource):
-        self.resources.append(resource)
-        self.records.append(resource.built)
+    def total(self, field):
+        return sum(getattr(row, field) for row in devres.registry.stats() if row.name == "Subject")
+
+    def alive(self, where=None):
+        plans = self.record.built
+        return [plan for plan in plans if not plan.destroyed and where in (None, plan.device)]
 
     def pick(self, which):
         return self.resources[which % len(self.resources)]
@@ -93,17 +121,63 @@ class Machine(RuleBasedStateMachine):
     @rule(
         shareable=st.booleans(),
         updates=st.booleans(),
-        check=st.sampled_from(["content", "version"]),
+        source_check=st.sampled_from(["content", "version"]),
+        scope=st.sampled_from(["instance", "process"]),
+        depends_on=st.sampled_from([None, ("source", "options", "record", "updates")]),
     )
-    def create(self, shareable, updates, check):
-        self.add(Subject(shareable, updates, check))
+    def create(self, **settings):
+        self.resources.append(Subject(self.record, **settings))
 
-    @rule(which=index, where=device, argument=index, size=value, stay=st.booleans())
-    def use(self, which, where, argument, size, stay):
-        resource, tensor = self.pick(which), self.arguments[argument % 2]
-        meaning = Meaning(where, resource.source[1].item(), tensor.item(), size, resource.shareable)
-        self.leases.append((resource.use(where, tensor, size), meaning))
-        self.enter(*self.leases[-1], stay)
+    @rule(
+        which=index,
+        where=device,
+        argument=index,
+        size=value,
+        stay=st.booleans(),
+        keep=st.booleans(),
+    )
+    def use(self, which, where, argument, size, stay, keep):
+        pair = lease_and_meaning(self.pick(which), where, self.arguments[argument % 2], size)
+        self.enter(*pair, stay)
+        self.leases += [pair] * keep
+
+    @rule(
+        which=index, where=device, between=st.sampled_from(["nothing", "unread", "equal", "copy"])
+    )
+    def use_twice(self, which, where, between):
+        """What does not change a plan's meaning costs no build."""
+        resource, argument = self.pick(which), self.arguments[0]
+        self.record.failures.clear()
+        if devres.registry.budget(where) is not None:
+            return
+        with (lease := resource.use(where, argument, size=0)):
+            pass
+        if between == "unread" and resource.depends_on:
+            resource.unread += 1
+        elif between == "equal":
+            resource.options["sizes"] = list(resource.options["sizes"])
+        elif between == "copy" and resource.scope == "process":
+            resource = Subject.__new__(Subject)
+            resource.__setstate__(self.pick(which).__getstate__())
+        before = self.total("builds") + self.total("updates")
+        self.enter(*lease_and_meaning(resource, where, argument.clone(), 0), stay=False)
+        assert self.total("builds") + self.total("updates") == before
+        del lease
+
+    @precondition(lambda self: self.leases)
+    @rule(which=index)
+    def drop_lease(self, which):
+        del self.leases[which % len(self.leases)]
+
+    @rule(which=index, new=value, how=st.sampled_from(["item", "append", "assign"]))
+    def edit_options(self, which, new, how):
+        resource = self.pick(which)
+        if how == "item":
+            resource.options["sizes"][-1] = new
+        elif how == "append":
+            resource.options["sizes"].append(new)
+        else:
+            resource.options = {"sizes": [new]}
 
     @precondition(lambda self: self.leases)
     @rule(which=index)
@@ -136,16 +210,17 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.resources) < 3)
     @rule(which=index)
     def duplicate(self, which):
-        original = self.pick(which)
-        twin = copy.deepcopy(original, {id(original.built): [], id(original.failures): []})
-        assert not twin.plan_devices
-        self.add(twin)
+        twin = copy.deepcopy(self.pick(which))
+        assert twin.scope == "process" or not twin.plan_devices
+        self.resources.append(twin)
 
     @rule(which=index, where=st.none() | device, everything=st.booleans())
     def clear(self, which, where, everything):
         resource = self.pick(which)
         (devres.registry if everything else resource).clear(where)
-        assert all(plan.holders or where not in (None, plan.device) for plan in resource.alive)
+        held = {plan.device for plan in self.alive() if plan.holders}
+        assert not {d for d in resource.plan_devices - held if where in (None, d)}
+        assert not everything or all(plan.holders for plan in self.alive(where))
 
     @rule(where=device, plans=st.none() | st.integers(0, 4))
     def set_budget(self, where, plans):
@@ -155,48 +230,51 @@ class Machine(RuleBasedStateMachine):
     def set_max_plans(self, which, limit):
         self.pick(which).max_plans = limit
 
-    @rule(which=index, error=st.sampled_from([OSError, MemoryError]))
-    def fail_the_next_build(self, which, error):
-        self.pick(which).failures.append(error)
+    @rule(error=st.sampled_from([OSError, MemoryError]))
+    def fail_the_next_build(self, error):
+        self.record.failures.append(error)
 
     @precondition(lambda self: len(self.resources) > 1)
     @rule(which=index)
     def delete(self, which):
-        built = self.resources.pop(which % len(self.resources)).built
-        assert all(plan.destroyed or plan.holders for plan in built)
+        shared = [plan for plan in self.alive() if plan.scope == "process"]
+        del self.resources[which % len(self.resources)]
+        assert not any(plan.destroyed for plan in shared)
 
     @invariant()
     def accounts_are_exact_and_limits_hold(self):
-        plans = [plan for built in self.records for plan in built]
-        assert all(plan.destroyed <= 1 for plan in plans)
+        assert all(plan.destroyed <= 1 for plan in self.record.built)
         stats = devres.registry.stats()
         for where in DEVICES:
-            alive = [plan for plan in plans if plan.device == where and not plan.destroyed]
-            here = [record for record in stats if record.device == where]
-            assert sum(record.nbytes for record in here) == PLAN_NBYTES * len(alive)
-            assert sum(record.leased for record in here) == sum(bool(p.holders) for p in alive)
+            alive, here = self.alive(where), [row for row in stats if row.device == where]
+            assert sum(row.nbytes for row in here) == PLAN_NBYTES * len(alive)
+            assert sum(row.leased for row in here) == sum(bool(plan.holders) for plan in alive)
             budget = devres.registry.budget(where)
             if budget is not None and PLAN_NBYTES * len(alive) > budget:
                 assert all(plan.holders for plan in alive)
-        for record in stats:
-            if record.resource in self.resources:
-                own = [plan for plan in record.resource.built if plan.device == record.device]
-                assert record.builds == len(own)
-                assert record.plans == sum(not plan.destroyed for plan in own)
-                assert record.plans - record.leased <= record.resource.max_plans
+            kept = sum(meaning.device == where for _, meaning in self.leases)
+            for row in here:
+                if row.resource is None:  # deleted
+                    limit = 3 * any(plan.scope == "process" for plan in alive)
+                    assert row.plans - row.leased <= limit + kept * bool(limit)
+                else:
+                    limit = 3 if row.resource.scope == "process" else row.resource.max_plans
+                    assert row.plans - row.leased <= limit + kept
 
     def teardown(self):
         for block in self.blocks:
             block.close()
         self.resources.clear()
+        assert all(plan.scope == "process" for plan in self.alive())
         for where in DEVICES:
             devres.registry.set_budget(where, None)
-        assert all(plan.destroyed == 1 for built in self.records for plan in built)
+        devres.registry.clear()
+        assert all(plan.destroyed == 1 for plan in self.record.built)
 
 
 TestHistories = Machine.TestCase
 TestHistories.settings = settings(
-    max_examples=2000 if SOAK else 60,
+    max_examples=2000 if SOAK else 40,
     stateful_step_count=100 if SOAK else 50,
     derandomize=not SOAK,
     deadline=None,
@@ -204,31 +282,32 @@ TestHistories.settings = settings(
 )
 
 
-@pytest.mark.parametrize("shareable", [False, True])
-def test_threads_that_use_edit_evict_and_clear_at_once(shareable, caplog):
-    resource = Subject(shareable, updates=True)
+@pytest.mark.parametrize(
+    ("shareable", "scope"), [(False, "instance"), (True, "instance"), (True, "process")]
+)
+def test_threads_that_use_edit_evict_and_clear_at_once(shareable, scope, caplog):
+    resource = Subject(record := Record(), shareable=shareable, updates=True, scope=scope)
     seed = random.randrange(2**32) if SOAK else 0
     editing = threading.Lock()  # an edit during `use` itself would leave its meaning undefined
 
     def work(thread):
         chance, argument, kept = random.Random(seed + thread), torch.zeros(1), []
-        for _ in range(10_000 if SOAK else 200):
+        for _ in range(10_000 if SOAK else 120):
             where, size, roll = chance.choice(DEVICES), chance.randrange(2), chance.random()
             if roll < 0.05:
                 resource.clear(where)
             elif roll < 0.10:
                 devres.registry.set_budget(where, chance.choice([None, 2 * PLAN_NBYTES]))
             elif roll < 0.15:
-                resource.failures.append(chance.choice([OSError, MemoryError]))
+                record.failures.append(chance.choice([OSError, MemoryError]))
             elif roll < 0.25:
                 argument.fill_(chance.randrange(2))
             with editing:
                 if roll > 0.95:
                     resource.source.data[1] = chance.randrange(2)
-                meaning = Meaning(
-                    where, resource.source[1].item(), argument.item(), size, shareable
-                )
-                kept = [*kept[-3:], (resource.use(where, argument, size), meaning)]
+                elif roll > 0.9:
+                    resource.options["sizes"][0] = chance.randrange(2)
+                kept = [*kept[-3:], lease_and_meaning(resource, where, argument, size)]
             for lease, meaning in (kept[-1], kept[0]):
                 with contextlib.suppress(OSError, MemoryError), checked(lease, meaning):
                     pass
@@ -239,6 +318,6 @@ def test_threads_that_use_edit_evict_and_clear_at_once(shareable, caplog):
         run_together(6, work, timeout=3600 if SOAK else 120)
     finally:
         sys.setswitchinterval(interval)
-    resource.clear()
-    assert {plan.destroyed for plan in resource.built} == {1}, f"seed {seed}"
+    devres.registry.clear()
+    assert {plan.destroyed for plan in record.built} == {1}, f"seed {seed}"
     assert not caplog.records

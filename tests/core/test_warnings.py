@@ -71,6 +71,13 @@ def test_a_setting_inside_a_container():
     assert "self.options['size'] keeps changing" in message and "pass it to use()" in message
 
 
+def test_a_list_that_grows_outside_the_build():
+    resource = Unrolled()
+    resource.losses = []
+    message = only_warning(lambda n: (resource.losses.append(n), plan_of(resource)))
+    assert "because self.losses keeps changing" in message and "depends_on" in message
+
+
 def test_an_object_that_is_assigned_again_in_each_step():
     resource, helper = Unrolled(), np.random.default_rng(0)
     message = only_warning(lambda _: (setattr(resource, "helper", helper), plan_of(resource)))

@@ -132,6 +132,18 @@ def test_a_plan_dropped_by_another_thread_does_not_ruin_a_capture(device, x, sou
     assert resource.destroyed == [{"device": device.index, "idle": True}]
 
 
+def test_clearing_a_once_captured_plan_waits_for_another_threads_capture(device, x, source):
+    resource = Doubled()
+    warm_and_capture(device, lambda: resource(x, source))
+    with capture(side_stream(device)) as graph:
+        x.add_(1)
+        on_new_thread(resource.clear)
+        assert resource.destroyed == []
+    graph.replay()
+    resource.clear()
+    assert x.tolist() == [2] * 4 and len(resource.destroyed) == 1
+
+
 @pytest.mark.parametrize("way", ["get", "kept lease"])
 def test_every_way_to_a_plan_keeps_it_for_the_graph(device, x, way):
     resource = devres.resource(lambda device: torch.full((4,), 3.0, device=device), shareable=True)
@@ -165,9 +177,9 @@ def test_fft_and_buffer_replay(cupy, device):
 
 
 @pytest.mark.parametrize("source_check", ["content", "version"])
-def test_a_nufft_replays_forward_adjoint_and_normal(cufinufft, device, source_check):
+def test_a_nufft_replays_forward_adjoint_and_normal(backend, device, source_check):
     points, shape = random_points(2, 200), (8, 10)
-    op = Nufft(points, shape, source_check=source_check).to(device)
+    op = Nufft(points, shape, source_check=source_check, backend=backend).to(device)
     x, weights = random_data(2, *shape).to(device), torch.rand(200, device=device)
 
     def step():
@@ -183,27 +195,30 @@ def test_a_nufft_replays_forward_adjoint_and_normal(cufinufft, device, source_ch
 
 
 @pytest.mark.parametrize("warm_ups", [1, 2, 3])
-def test_the_normal_operator_is_captured_however_short_the_warm_up(cufinufft, device, warm_ups):
+def test_a_nuffts_normal_operator_is_captured_however_short_the_warm_up(backend, device, warm_ups):
     points, shape = random_points(2, 200), (8, 10)
-    op, x = Nufft(points, shape).to(device), random_data(*shape).to(device)
+    op, x = Nufft(points, shape, backend=backend).to(device), random_data(*shape).to(device)
     graph, result = warm_and_capture(device, lambda: op.normal(x), warm_ups)
     graph.replay()
     assert error(result, direct_normal(points, x, shape)) < 4e-4
 
 
 @pytest.mark.parametrize("points_on_host", [False, True])
-def test_the_functional_form_replays_in_inference_mode(cufinufft, device, points_on_host):
+def test_the_functional_nufft_replays_in_inference_mode(backend, device, points_on_host):
     points, x = random_points(2, 200), random_data(8, 10).to(device)
     given = points if points_on_host else points.to(device)
     with torch.inference_mode():
-        graph, result = warm_and_capture(device, lambda: type2(given, x))
+        graph, result = warm_and_capture(device, lambda: type2(given, x, backend=backend))
     graph.replay()
     assert error(result, direct_forward(points, x, (8, 10))) < 2e-4
 
 
-def test_a_nuffts_backward_pass_replays(cufinufft, device):
+def test_a_nuffts_backward_pass_replays(backend, device):
     points, shape = random_points(2, 200), (8, 10)
-    op, x = Nufft(points, shape).to(device), random_data(*shape).to(device).requires_grad_()
+    op, x = (
+        Nufft(points, shape, backend=backend).to(device),
+        random_data(*shape).to(device).requires_grad_(),
+    )
     y = random_data(200).to(device)
     graph, (grad,) = warm_and_capture(device, lambda: torch.autograd.grad(op(x), x, y))
     y.copy_(random_data(200, seed=9))

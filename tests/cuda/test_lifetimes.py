@@ -7,6 +7,7 @@ import torch
 
 import devres
 from tests.cuda.helpers import Doubled, on_new_thread, side_stream, stall, total
+from tests.support import run_python
 
 
 class Plain(devres.DeviceResource):
@@ -26,6 +27,32 @@ def test_a_warm_lease_on_a_side_stream_runs_no_python(device):
             pass
         sys.setprofile(None)
     assert frames == []
+
+
+def test_without_nvidias_driver_a_side_stream_still_hits_and_captures():
+    """As on ROCm. In a process of its own, since a device stays attached to the driver."""
+    run_python("""
+        import torch
+        from devres.core import sources
+        from tests.cuda.helpers import Doubled, side_stream, total, warm_and_capture
+
+        device = torch.device("cuda", 0)
+        x, resource, copies, copy_to = torch.ones(3, device=device), Doubled(), [], sources.copy_to
+        torch.version.hip = "7.0"
+        sources.copy_to = lambda *args: copies.append(args) or copy_to(*args)
+        with torch.cuda.stream(side_stream(device)):
+            resource(x, x)
+            copies.clear()
+            for _ in range(5):
+                resource(x, x)
+        assert not copies and total(resource, "hits") == 5
+
+        graph, result = warm_and_capture(device, lambda: resource(x, x))
+        graph.replay()
+        assert result.tolist() == [2, 2, 2]
+        resource.clear()
+        assert len(resource.destroyed) == 2
+    """)
 
 
 def test_each_stream_gets_its_own_plan_and_keeps_it(device):
