@@ -21,8 +21,7 @@ class Library:
             try:
                 self.outcome = self.importer()
             except Exception as error:  # a broken install can raise anything
-                cause = error.__cause__ or error  # CuPy wraps the cause in a page of advice
-                self.outcome = " ".join(str(cause).split()) or type(cause).__name__
+                self.outcome = _one_line(error.__cause__ or error)  # CuPy adds a page of advice
         return self.outcome if isinstance(self.outcome, str) else None
 
     def complaint(self) -> str:
@@ -36,3 +35,7 @@ class Library:
         if not isinstance(self.outcome, ModuleType):
             raise ImportError(self.complaint())
         return self.outcome
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
