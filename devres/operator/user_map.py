@@ -76,6 +76,8 @@ class UserMap(LinearMap):
 
     def gradients(self, call: FrozenCall, x: Tensor, y: Tensor, names: Sequence[str]) -> Tensors:
         reached: set[str] = set()
+        if isinstance(call.frozen, _FrozenOperator):
+            call.frozen.expects_zeros = True
 
         def derivative(*tangents: Tensor) -> list[Tensor]:
             for name, tangent in zip(names, tangents, strict=True):
@@ -130,6 +132,10 @@ def _signature(derivative: Callable[..., Tensor]) -> tuple[list[str], set[str] |
 
 
 class _FrozenOperator(Frozen):
+    # Reverse mode runs `derivative` on tangents of zero, which spares `matvec` those calls. Only
+    # on the CPU, as looking at the data on a GPU would cost a wait.
+    expects_zeros = False
+
     def __init__(self, lease: AbstractContextManager[object]) -> None:
         self.lease = lease
 
@@ -141,15 +147,21 @@ class _FrozenOperator(Frozen):
         return state_tensors(self.view)
 
     def compute(self, x: Tensor, adjoint: bool, /, **unfrozen: Tensor) -> Tensor:
-        if not x.numel():
+        if not x.numel() or (self.expects_zeros and x.is_cpu and not x.any()):
             return x.new_zeros(
                 _result_shape(x, self.view.input_shape, self.view.output_shape, adjoint)
             )
-        with self.lease as plan:
-            if x.is_cpu and not _torch.is_autocast_on():
-                return _run(view_of(self.lease), plan, x, adjoint)
-            with devices.made_current(x.device), _torch.autocast_off():
-                return _run(view_of(self.lease), plan, x, adjoint)
+        try:
+            with self.lease as plan:
+                if x.is_cpu and not _torch.is_autocast_on():
+                    return _run(view_of(self.lease), plan, x, adjoint)
+                with devices.made_current(x.device), _torch.autocast_off():
+                    return _run(view_of(self.lease), plan, x, adjoint)
+        except (AttributeError, TypeError) as error:
+            for name in _torch.registered_names(self.view) if "NoneType" in str(error) else ():
+                if getattr(self.view, name) is None:
+                    error.add_note(f"`{name}` is None. To pass it, write op(x, {name}=...).")
+            raise
 
 
 def _result_shape(

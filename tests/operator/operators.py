@@ -109,7 +109,7 @@ class Solve(LinearOperator):
 
 
 def make(kind, dtype=torch.float64, seed=0, learned=False):
-    values = tensor(*((5,) if kind is Solve else (3, 4)), dtype=dtype, seed=seed) / 2
+    values = tensor(*((5,) if issubclass(kind, Solve) else (3, 4)), dtype=dtype, seed=seed) / 2
     return kind(nn.Parameter(values) if learned else values)
 
 

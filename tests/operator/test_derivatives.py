@@ -214,6 +214,18 @@ def test_a_dropped_graph_lets_go_of_its_plans():
     assert total(op, "plans") == 1
 
 
+def test_the_library_is_spared_the_zeros_that_reverse_mode_sends_through_derivative():
+    class Counting(Solve):
+        def matvec(self, plan, x):
+            seen.append(x.any())
+            return super().matvec(plan, x)
+
+    op, seen = make(Counting, learned=True), []
+    x = data_for(op)
+    assert_close(gradients(op(x), op.values), gradients(op.dense() @ x, op.values))
+    assert seen == [True, True]
+
+
 def test_with_fixed_tensors_nothing_is_saved():
     op, saved = make(Sines), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):

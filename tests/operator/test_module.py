@@ -223,6 +223,8 @@ def test_keywords_stand_in_for_one_call_and_keep_their_plans():
     assert op.values is own and total(op, "builds") == 4
     op.values = None
     assert_close(op.adjoint(x, values=own), x @ op.dense(own))
+    with pytest.raises(AttributeError, match=r"`values` is None.*op\(x, values="):
+        op(x)
 
 
 @pytest.mark.filterwarnings("error")
