@@ -8,8 +8,8 @@ take turns, and the fastest turn counts. Each one's error on white noise is meas
 transforms in double precision, and must be at most 1.5e-4. Block Toeplitz in `torch.fft` is tried
 in four forms, and the fastest counts.
 
-`bart pics` must be on the PATH, and runs with the same `malloc`. It logs each iteration, and its CPU
-clock is read at each such line; the fastest counts. Its error cannot be set. The table has its
+`bart pics` must be on the PATH, and runs with the same `malloc`. It logs each iteration, and its
+CPU clock is read at each such line; the fastest counts. Its error cannot be set. The table has its
 result's distance from as many iterations of devres, to show that it solves the same problem.
 """
 
