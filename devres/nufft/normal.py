@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-import devres
-from devres.core import is_out_of_memory, retry_if_out_of_memory
+from devres.core import Lease, is_out_of_memory
 from devres.core.registry import registry
 from devres.nufft import host, plan, transforms
 from devres.nufft.checks import Settings
@@ -90,10 +89,8 @@ class NufftNormal(LinearMap):
 
     def _by_maps(self, call: FrozenCall, x: Tensor, y: Tensor) -> Tensor:
         """From Σ_c Re⟨S_c y, T S_c x⟩, where T is this map without maps. No coil image is saved."""
-        axis, ones = (
-            self._batch_ndim(call.tensors, x),
-            torch.ones(1, *self.shape, dtype=x.dtype, device=x.device),
-        )
+        axis = self._batch_ndim(call.tensors, x)
+        ones = torch.ones(1, *self.shape, dtype=x.dtype, device=x.device)
 
         def product(maps: Tensor) -> list[Tensor]:
             maps = _with_batch(moved(maps, x), len(self.shape) + 1, axis)
@@ -140,6 +137,7 @@ class NufftNormal(LinearMap):
         count = points.shape[-1]
         if not (
             x.is_cpu
+            and all(each.numel() for each in (x, *tensors.values()))
             and self.method != "transforms"
             and not torch.is_grad_enabled()
             and are_ordinary(x, [y, *tensors.values()])
@@ -149,10 +147,10 @@ class NufftNormal(LinearMap):
         ):
             return False
         coils = 1 if maps is None else maps.shape[-len(self.shape) - 1]
-        images = count and x.numel() and x.numel() // math.prod(self.shape) * coils
-        eps = plan.recipe_for(2, self.settings, x.dtype, x.device, 1, 1).eps
-        pays = images > 0 and costs.correlation_pays(self.shape, count, eps, images)
-        return pays and correlation.can_correlate(self.shape, eps)
+        images = math.prod(x.shape[: -len(self.shape)]) * coils
+        recipe = plan.recipe_for(2, self.settings, x.dtype, x.device, 1, 1)
+        pays = costs.correlation_pays(self.shape, count, recipe.eps, images)
+        return pays and correlation.can_correlate(recipe)
 
     def _by_correlation(
         self, call: FrozenCall, x: Tensor, y: Tensor, names: Sequence[str]
@@ -188,8 +186,8 @@ class _FrozenNormal(Frozen):
         self._store, self._settings, self._method = store, settings, method
         self._tensors = {name: each for name, each in tensors.items() if name != "maps"}
         self._needs_snapshots = for_backward
-        self._transforms: dict[plan.Recipe, devres.Lease[plan.Transform]] = {}
-        self._kernel: devres.Lease[kernel.Kernel] | None = None
+        self._transforms: dict[plan.Recipe, Lease[plan.Transform]] = {}
+        self._kernel: Lease[kernel.Kernel] | None = None
 
         points, weights, basis = tensors["points"], tensors.get("weights"), tensors.get("basis")
         shape, count = settings.shape, points.shape[-1]
@@ -248,8 +246,7 @@ class _FrozenNormal(Frozen):
                 self._store.kernels.note_out_of_memory(x.device, self._nbytes)
                 self._kernel = None
         if snapshots is None:
-            attempt = functools.partial(self._by_transforms, operands, adjoint)
-            snapshots = retry_if_out_of_memory(attempt, x.device)
+            snapshots = self._by_transforms(operands, adjoint)
 
         if self._needs_snapshots:  # what a plan holds already is shared, not copied again
             self._needs_snapshots = False
@@ -259,9 +256,7 @@ class _FrozenNormal(Frozen):
             }
         return result
 
-    def _by_kernel(
-        self, lease: devres.Lease[kernel.Kernel], operands: Operands, adjoint: bool
-    ) -> Tensors:
+    def _by_kernel(self, lease: Lease[kernel.Kernel], operands: Operands, adjoint: bool) -> Tensors:
         """Fill in the result, and return the snapshots that the plan holds."""
         store, settings, matrix = self._store, self._settings, kernel.arrange(self._form)[1]
         if adjoint and self._form.has_complex_weights:

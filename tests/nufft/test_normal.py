@@ -10,7 +10,7 @@ import torch
 import devres
 from devres.nufft import Nufft, plan
 from devres.nufft.checks import check_settings
-from devres.nufft.convolution import chunks, ffts, kernel, workspace
+from devres.nufft.convolution import chunks, costs, ffts, kernel, workspace
 from tests.nufft.dense_normal import dense_normal
 from tests.nufft.reference import error, random_data, random_points, total
 from tests.support import run_python
@@ -185,11 +185,15 @@ def test_few_points_on_a_large_grid_get_no_kernel_unless_asked():
     assert kernels(op) == 1
 
 
-def test_a_doubled_grid_beyond_the_backend_s_limit_is_done_without():
+def test_a_doubled_grid_beyond_the_backend_s_limit_is_done_without(monkeypatch):
     pytest.importorskip("ducc0")
-    op = Nufft(random_points(3, 100_000), (3300, 2, 1), backend="ducc0")
+    for name in "kernel_pays", "correlation_pays":
+        monkeypatch.setattr(costs, name, lambda *_: True)
+    op = Nufft(random_points(3, 300).requires_grad_(), (3300, 2, 1), backend="ducc0")
     x = random_data(*op.shape)
-    assert error(op.normal(x), op.adjoint(op(x))) < 2e-4
+    results = op.normal(x), op.adjoint(op(x))
+    assert error(*results) < 2e-4
+    assert error(*(torch.autograd.grad(each.real.sum(), op.points)[0] for each in results)) < 4e-4
     assert kernels(op) == 0
     with pytest.raises(ValueError, match=r'twice \(3300, 2, 1\).* ducc0. Use method="auto"'):
         op.normal(x, method="toeplitz")

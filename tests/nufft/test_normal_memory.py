@@ -5,6 +5,7 @@ import tracemalloc
 
 import pytest
 import torch
+from torch.accelerator import memory_allocated as allocated
 
 import devres
 from devres.nufft import Nufft
@@ -19,9 +20,10 @@ def kernels(op):
     return total(op, "builds", "ToeplitzKernels")
 
 
-def allocated(device):
-    gc.collect()
-    return torch.accelerator.memory_allocated(device)
+@pytest.fixture(autouse=True)
+def no_garbage_of_earlier_tests(devices):
+    if allocated(devices[1]):
+        gc.collect()
 
 
 @pytest.fixture

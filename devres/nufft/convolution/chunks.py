@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from devres.core import is_out_of_memory
+from devres.core import is_out_of_memory, retry_if_out_of_memory
 
 Region = tuple[slice, ...]
 
@@ -53,16 +53,20 @@ def in_chunks(
     """
     sizes = (*whole.images.shape[: whole.batch_ndim], whole.coils)
     size = min(size, math.prod(sizes[singly:]))
-    while True:
+
+    def attempt() -> None:
+        for chunk in [whole] if size == math.prod(sizes) else _split(whole, sizes, size):
+            maps = None if chunk.maps is None else moved(chunk.maps, chunk.images)
+            work(chunk._replace(maps=maps))
+
+    while size > 1:
         try:
-            for chunk in [whole] if size == math.prod(sizes) else _split(whole, sizes, size):
-                maps = None if chunk.maps is None else moved(chunk.maps, chunk.images)
-                work(chunk._replace(maps=maps))
-            return
+            return attempt()
         except Exception as error:
-            if size == 1 or not is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         size //= 2
+    return retry_if_out_of_memory(attempt, whole.images.device)
 
 
 def _split(whole: Operands, sizes: tuple[int, ...], most: int) -> Iterator[Operands]:

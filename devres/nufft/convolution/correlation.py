@@ -17,16 +17,22 @@ from torch import Tensor
 from devres.nufft import host
 from devres.nufft.checks import Settings
 from devres.nufft.convolution.kernel import EXTRA_ACCURACY, padded_shape
-from devres.nufft.plan import Transform, recipe_for
+from devres.nufft.plan import Recipe, Transform, is_within_limits, recipe_for
 
 # Within these, the accuracy is in reach on the doubled grid too.
 _LEAST_EPS, _LONGEST_AXIS = 1e-10, 2**17
 _BYTES_PER_PADDED_MODE = 100  # at the peak
 
 
-def can_correlate(shape: tuple[int, ...], eps: float) -> bool:
-    nbytes = _BYTES_PER_PADDED_MODE * math.prod(padded_shape(shape))
-    return eps >= _LEAST_EPS and max(shape) <= _LONGEST_AXIS and host.has_memory(nbytes)
+def can_correlate(recipe: Recipe) -> bool:
+    """For an operator whose own transforms have that recipe."""
+    padded = padded_shape(recipe.shape)
+    return (
+        recipe.eps >= _LEAST_EPS
+        and max(recipe.shape) <= _LONGEST_AXIS
+        and is_within_limits(recipe._replace(shape=padded))
+        and host.has_memory(_BYTES_PER_PADDED_MODE * math.prod(padded))
+    )
 
 
 def gradients(
@@ -41,7 +47,7 @@ def gradients(
 ) -> dict[str, Tensor]:
     """For one set of points and real weights, on the CPU. The results are in double precision."""
     host.note_threads(torch.get_num_threads())
-    factors = torch.ones(()) if weights is None else weights.cpu().flatten()
+    factors = torch.ones((), device="cpu") if weights is None else weights.cpu().flatten()
     for dtype in x.dtype, torch.complex128:
         spectrum = _cross_spectrum(settings, dtype, x, y, maps)
         found = _evaluate(settings, eps, points, spectrum, names)
