@@ -224,14 +224,15 @@ class _FrozenNormal(Frozen):
     def tensors(self) -> Tensors:
         return self._tensors
 
-    def compute(self, x: Tensor, adjoint: bool, maps: Tensor | None = None) -> Tensor:
+    def compute(self, x: Tensor, adjoint: bool, /, **unfrozen: Tensor) -> Tensor:
         if x.is_cpu:
             host.require_memory(x.nbytes, "The result of `normal`")
         result, axis = x.new_empty(x.shape), -len(self._settings.shape) - 1
         images, out = x.detach(), result
         if "basis" not in self._tensors:
             images, out = images.unsqueeze(axis), out.unsqueeze(axis)
-        maps = None if maps is None else _with_batch(maps.detach(), -axis, images.ndim + axis)
+        if (maps := unfrozen.get("maps")) is not None:
+            maps = _with_batch(maps.detach(), -axis, images.ndim + axis)
         operands = Operands(images, maps, out, images.ndim + axis)
 
         snapshots: Tensors | None = None

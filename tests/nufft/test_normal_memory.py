@@ -122,11 +122,10 @@ def test_chunks_shrink_to_the_memory_that_a_loop_over_coils_needs(devices, metho
     assert error(normal(maps), expected) < 1e-6
 
 
-@pytest.mark.parametrize("backend", ["ducc0"])
-def test_eight_coils_in_three_dimensions_need_little_memory(devices, backend):
-    pytest.importorskip(backend)
+def test_eight_coils_in_three_dimensions_need_little_memory(devices):
+    pytest.importorskip("ducc0")
     device, shape = devices[1], (32, 32, 32)
-    op = Nufft(random_points(3, 200_000), shape, backend=backend).to(device)
+    op = Nufft(random_points(3, 200_000), shape, backend="ducc0").to(device)
     x, maps = random_data(*shape), random_data(8, *shape, seed=2)
     expected = Nufft(op.points.cpu(), shape).normal(x, maps=maps)
     x, maps = x.to(device), maps.to(device)
