@@ -32,6 +32,9 @@ _LOOSEST_EPS = 0.01
 _LEAST_THREADED_SIZE = 4096
 
 _PI = math.pi * (1 + 2**-23)  # float32 rounds pi up
+# 2π in two parts. The first has so few bits that its multiples are exact, which keeps the rounding
+# of a wrapped point as small as that of one near zero.
+_TURN, _REST_OF_A_TURN = 6.2831854820251465, -1.7484556000744971e-07
 _FARTHEST_EXACT_POINT = 1e4
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
@@ -354,7 +357,8 @@ def _for_library(points: Tensor, recipe: Recipe, spec: Spec, reach: float) -> Te
         points = (points - periods * (points / periods).round()) * (2 * math.pi / periods)
     elif spec.kind != 3 and reach > _PI:
         points = in_double(points)
-        points = points - 2 * math.pi * (points / (2 * math.pi)).round()
+        turns = (points / (2 * math.pi)).round()
+        points = points - turns * _TURN - turns * _REST_OF_A_TURN
     if spec.device == devices.HOST:
         points = points.cpu()
     return points.to(spec.dtype.to_real()).to(spec.device)

@@ -106,6 +106,14 @@ def test_distant_points_wrap_without_losing_accuracy(backend):
         assert error(result, direct_forward(points, x, (40, 40))) < 2e-4
 
 
+def test_distant_points_keep_the_last_digits_of_double_precision(backend):
+    # Mode 2048 has a phase that needs no rounding, which makes the reference exact.
+    points, x = random_points(1, 200, dtype=torch.float64, reach=1e4), torch.zeros(4097).cdouble()
+    x[-1] = 1
+    result = Nufft(points, 4097, eps=1e-12, backend=backend, unit="radians")(x)
+    assert error(result, torch.exp(-2048j * points[0])) < 2e-12
+
+
 def test_points_on_the_edges_of_the_period(backend):
     for dtype in torch.float32, torch.float64:
         points = torch.tensor([-math.pi, math.pi, 0, -0.0, 2 * math.pi, -1e-30], dtype=dtype)[None]

@@ -108,11 +108,10 @@ class Plan(LibraryPlan):
 
 def _scales_of_tiny_rows(values: np.ndarray) -> np.ndarray | None:
     """Powers of two, which round nothing, that lift each row out of reach of underflow."""
-    parts = values.view(values.real.dtype)
-    highest = parts.max(1)
-    if min(highest.tolist()) >= _LARGE_ENOUGH:
+    if min(map(abs, values[:, 0].tolist())) >= _LARGE_ENOUGH:  # which usually saves the search
         return None
-    largest = np.maximum(highest, -parts.min(1))
+    parts = values.view(values.real.dtype)
+    largest = np.maximum(parts.max(1), -parts.min(1))
     is_tiny = (largest > 0) & (largest < _LARGE_ENOUGH)
     exponents = np.where(is_tiny, -np.frexp(largest)[1], 0).clip(
         max=np.finfo(parts.dtype).maxexp - 1

@@ -127,8 +127,8 @@ class Interpolation:
 
     @property
     def nbytes(self) -> int:
-        held = self._firsts, self._positions, self._order, self._unsort
-        return sum(each.nbytes for each in (*held, *self._chunks))
+        held = self._firsts.nbytes + self._positions.nbytes + self._order.nbytes
+        return held + self._unsort.nbytes + sum(chunk.nbytes for chunk in self._chunks)
 
     def cut(self, entries: int | None = None) -> None:
         """Make chunks of equal size, of about that many entries at most, and keep none of them."""
