@@ -19,8 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from devres.core.devices import current_stream as _current_stream
-from devres.core.devices import finish_current_stream, has_streams, new_stream
+from devres.core.devices import HOST, current_stream, has_streams, new_stream
 from devres.parallel.replicas.layouts import ATOMS, Layout, instance_dict, layout_of
 
 _SCALARS = ATOMS - {bytearray}
@@ -65,26 +64,12 @@ class SideStreams:
             if source == target:
                 return tensor
             # A copy between two GPUs involves the current stream of both, so both are replaced.
-            sides = {
-                device: self._side(device) for device in (source, target) if has_streams(device)
-            }
+            sides = {d: self._side(d) for d in (source, target) if has_streams(d)}
             if source in sides and source not in used:
                 for event in sent.events:
                     sides[source].wait_event(event)
             used.update(sides)
-            with contextlib.ExitStack() as stack:
-                for stream in sides.values():
-                    stack.enter_context(stream)
-                if _is_plain(tensor) and all(
-                    d in sides or d.type == "cpu" for d in (source, target)
-                ):
-                    if source in sides:
-                        tensor.record_stream(sides[source])
-                    return tensor.to(target, non_blocking=True)
-                moved = tensor.to(target)
-                for device in sides:  # The allocator cannot be told which streams use this tensor.
-                    finish_current_stream(device)
-                return moved
+            return _copy(tensor, target, sides)
 
         value = _map_tensors(sent.value, move, {})
         return InFlight(value, [*sent.events, *(stream.record_event() for stream in used.values())])
@@ -93,6 +78,21 @@ class SideStreams:
         if device not in self._streams:
             self._streams[device] = new_stream(device)
         return self._streams[device]
+
+
+def _copy(tensor: Tensor, target: torch.device, sides: dict[torch.device, torch.Stream]) -> Tensor:
+    with contextlib.ExitStack() as stack:
+        for stream in sides.values():
+            stack.enter_context(stream)
+        # Without events, as on MPS, nobody could wait for an asynchronous copy.
+        if _is_plain(tensor) and {tensor.device, target} <= {HOST, *sides}:
+            if tensor.device in sides:
+                tensor.record_stream(sides[tensor.device])
+            return tensor.to(target, non_blocking=True)
+        moved = tensor.to(target)
+        for stream in sides.values():  # The allocator cannot be told which streams use this tensor.
+            stream.synchronize()
+        return moved
 
 
 def receive(sent: InFlight, device: torch.device) -> Any:
@@ -122,7 +122,7 @@ def wait_for(events: list[torch.Event]) -> None:
 
 
 def _stream(device: torch.device) -> torch.Stream:
-    stream = _current_stream(device)
+    stream = current_stream(device)
     assert stream is not None
     return stream
 

@@ -77,18 +77,19 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def attributes_for_copies(tensor: Tensor, is_trained: bool) -> dict[str, object]:
-    """The Python attributes that make a replica's tensor stand in for this one.
-
-    Only a leaf may pass for a Parameter: a module refuses to be assigned any other that does.
-    """
+def pass_on_attributes(tensor: Tensor, all_copies: list[dict[int, Any]]) -> None:
+    """Give each replica's copy of a tensor its Python attributes, such as `weight.scale`."""
     if type(tensor) not in (Tensor, nn.Parameter):  # a subclass may keep its data there
-        return {}
-    own = vars(tensor)
+        return
+    own, key = vars(tensor), id(tensor)
     found = {k: v for k, v in own.items() if not k.startswith(_TENSOR_MARKS)} if own else {}
-    if not is_trained and (type(tensor) is nn.Parameter or "_is_param" in own):
+    # Only a leaf may pass for a Parameter: a module refuses to be assigned any other that does.
+    is_parameter = type(tensor) is nn.Parameter or "_is_param" in own
+    if is_parameter and not all_copies[0][key].requires_grad:
         found["_is_param"] = True
-    return found
+    for copies in all_copies if found else ():
+        if (copy := copies[key]) is not tensor:
+            vars(copy).update({n: copies.get(id(v), v) for n, v in found.items()} if own else found)
 
 
 def replicates_itself(module: nn.Module) -> bool:

@@ -42,7 +42,7 @@ class ReplicaCycles:
         self._waiting: deque[tuple[list[Member], int]] = deque()
 
     def add(self, members: list[Member]) -> None:
-        if members and COUNTS_REFERENCES:
+        if COUNTS_REFERENCES:
             self._waiting.append((members, _ATTEMPTS))
 
     def release(self) -> None:

@@ -79,7 +79,8 @@ class Replication(Generic[M]):
                 values = layout.read(module) | layout.read(replica)
                 layout.write(replica, [(s, values[s]) for s in layout.fields if s in values])
             for source in sources:
-                if found := searched_attributes(layout.read(source)):
+                attributes = layout.read(source) if layout.fields else vars(source)
+                if found := searched_attributes(attributes):
                     roots.append((path, source, _torch.attributes_to_rebind(source, found)))
         self.references = References(roots, self._inventory.owned, self._layouts, self._custom)
 
@@ -99,49 +100,44 @@ class Replication(Generic[M]):
             if keeps_plans(type(module))
             for tensor in (*module.parameters(), *module.buffers())
         }
-        return self._complete(
-            tensors.private_copies(inventory.tensors, self._devices, of_resources)
-        )
+        copies = tensors.private_copies(inventory.tensors, self._devices, of_resources)
+        return self._complete(copies)
 
     def _complete(self, tensor_copies: list[list[Tensor]]) -> list[M]:
-        inventory, references = self._inventory, self.references
-        rebinder = Rebinder(references)
-        roots = [references.nodes[key] for key in references.leading & references.root_paths.keys()]
-        circular = self._circular(rebinder) if self._cycles and references.reached else set()
-        # Attributes of the tensors themselves, such as `weight.scale`.
-        marked = [
-            (tensor, attributes)
-            for tensor, copy in zip(inventory.tensors, tensor_copies[0], strict=True)
-            if (attributes := _torch.attributes_for_copies(tensor, copy.requires_grad))
-        ]
+        inventory, rebinder = self._inventory, Rebinder(self.references)
         all_copies: list[Copies] = []
         for index, row in enumerate(tensor_copies):
             copies: Copies = {key: replicas[index] for key, replicas in self._replicas.items()}
             copies.update(zip(map(id, inventory.tensors), row, strict=True))
             rebinder.copy_into(copies)
-            for tensor, attributes in marked:
-                if (copy := copies[id(tensor)]) is not tensor:
-                    copy.__dict__.update({n: copies.get(id(v), v) for n, v in attributes.items()})
-            if rebinder.held_weakly:
-                kept = [copies[key] for key in rebinder.held_weakly]
-                copies[id(self._model)].__dict__["_devres_weak_targets"] = kept
             all_copies.append(copies)
         for _, module in inventory.modules:
             _torch.register(module, all_copies)
+        for tensor in inventory.tensors:
+            _torch.pass_on_attributes(tensor, all_copies)
 
+        circular = self._circular(rebinder) if self._cycles and self.references.reached else set()
         for index, copies in enumerate(all_copies):
-            names = {key: tuple(node.attributes) for key, node in rebinder.nodes.items()}
-            for root in roots:
-                key, own_index = self._custom.get(id(root.obj), (id(root.obj), index))
-                if own_index == index:
-                    new = {n: copies[id(v)] for n, v in root.attributes.items() if id(v) in copies}
-                    root.layout.write(copies[key], _torch.put_in_script(copies[key], new).items())
-                    names[key] = tuple(new)
-            if self._cycles:
-                self._cycles.add(
-                    [self._member(copies[key], names.get(key, ())) for key in circular]
-                )
+            names = self._rebind_attributes(index, copies)
+            if rebinder.held_weakly:
+                kept = [copies[key] for key in rebinder.held_weakly]
+                copies[id(self._model)].__dict__["_devres_weak_targets"] = kept
+            if self._cycles and circular:
+                names |= {key: tuple(node.attributes) for key, node in rebinder.nodes.items()}
+                self._cycles.add([self._member(copies[k], names.get(k, ())) for k in circular])
         return [copies[id(self._model)] for copies in all_copies]
+
+    def _rebind_attributes(self, index: int, copies: Copies) -> dict[int, tuple[object, ...]]:
+        """Point one replica's modules at its copies. Returns the names changed in each module."""
+        references, names = self.references, {}
+        for source in references.leading & references.root_paths.keys():
+            key, belongs_to = self._custom.get(source, (source, index))
+            if belongs_to == index:
+                root, replica = references.nodes[source], copies[key]
+                new = {n: copies[id(v)] for n, v in root.attributes.items() if id(v) in copies}
+                root.layout.write(replica, _torch.put_in_script(replica, new).items())
+                names[key] = tuple(new)
+        return names
 
     def _member(self, copy: object, names: tuple[object, ...]) -> Member:
         layout = self._layouts[type(copy)]
