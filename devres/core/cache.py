@@ -157,6 +157,7 @@ class Cache(_native.Cache):
         self.owner = None if owner is None else weakref.ref(owner)
         self.home: torch.device | None = None  # where `.to()` last sent the resource
         self.warned: set[str] = set()
+        self.epoch = object()  # of a shared cache: replaced whenever a key is made for it
 
     def shelves(self, device: torch.device | None = None) -> list[Shelf]:
         routes = self.routes.copy().items()

@@ -22,8 +22,8 @@ import torch
 
 from devres import _native
 
-# An attribute that holds more values than this is compared by identity, or every hit would be slow.
-MOST_VALUES = 10_000
+# A container beyond either limit is compared by identity, or every hit would be slow.
+MOST_VALUES, MOST_LEVELS = 10_000, 50
 
 # Immutable, and with nothing inside to follow.
 ATOMS = frozenset(
@@ -42,11 +42,12 @@ class Form(NamedTuple):
     assemble: Callable[[type, Contents], object]
     is_mutable: bool = False
     has_attributes: bool = False  # rather than items
-    names: tuple[str, ...] = ()  # of the parts, where `read` gives only their values
+    is_sequence: bool = False  # rather than a dict, once it is read
+    names: tuple[str, ...] = ()  # of the parts of a sequence, if not their positions
 
     def contents(self, value: Any) -> Contents:
         parts = value if self.read is None else self.read(value)
-        if isinstance(parts, dict):
+        if not self.is_sequence:
             return dict(dict.items(parts))
         return dict(zip(self.names or itertools.count(), parts, strict=False))
 
@@ -58,7 +59,18 @@ class Attribute(NamedTuple):
 
 
 def _assemble_tuple(kind: type, parts: Contents) -> object:
-    return getattr(kind, "_make", kind)([*parts.values()])
+    items = [part for key, part in parts.items() if not isinstance(key, Attribute)]
+    try:
+        value = tuple.__new__(kind, items)  # whatever the subclass's own constructor takes
+    except TypeError:  # it is written in C, as torch.Size is
+        value = kind(items)
+    for key, part in itertools.islice(parts.items(), len(items), None):
+        object.__setattr__(value, key.name, part)
+    return value
+
+
+def _read_tuple_subclass(value: Any) -> Contents:
+    return dict(enumerate(value)) | {Attribute(name): part for name, part in vars(value).items()}
 
 
 def _assemble_collection(kind: type, parts: Contents) -> object:
@@ -129,22 +141,30 @@ def _assemble_sparse(kind: Any, parts: Contents) -> object:
 
 def _made_of(*names: str, make: Callable[..., object]) -> Form:
     read = operator.attrgetter(*names)
-    return Form(read, lambda _, parts: make(*parts.values()), has_attributes=True, names=names)
+    return Form(
+        read,
+        lambda _, parts: make(*parts.values()),
+        has_attributes=True,
+        is_sequence=True,
+        names=names,
+    )
 
 
 _in_hash_order = functools.partial(sorted, key=hash)
 _FUNCTION_PARTS = ("__code__", "__globals__", "__defaults__", "__kwdefaults__", "__dict__")
 _BUILTIN_METHOD = _made_of("__self__", "__name__", make=getattr)
 _FORMS: dict[type, Form] = {
-    tuple: Form(None, _assemble_tuple),
-    list: Form(None, _assemble_collection, is_mutable=True),
-    set: Form(_in_hash_order, _assemble_collection, is_mutable=True),
-    frozenset: Form(_in_hash_order, _assemble_collection),
+    tuple: Form(None, _assemble_tuple, is_sequence=True),
+    list: Form(None, _assemble_collection, is_mutable=True, is_sequence=True),
+    set: Form(_in_hash_order, _assemble_collection, is_mutable=True, is_sequence=True),
+    frozenset: Form(_in_hash_order, _assemble_collection, is_sequence=True),
     dict: Form(None, _assemble_dict, is_mutable=True),
     collections.OrderedDict: Form(dict, _assemble_dict, is_mutable=True),
     slice: _made_of("start", "stop", "step", make=slice),
     types.MethodType: _made_of("__func__", "__self__", make=types.MethodType),
-    types.CellType: Form(_native.cell_parts, lambda _, parts: types.CellType(*parts.values())),
+    types.CellType: Form(
+        _native.cell_parts, lambda _, parts: types.CellType(*parts.values()), is_sequence=True
+    ),
     functools.partial: _made_of(
         "func", "args", "keywords", make=lambda f, args, named: functools.partial(f, *args, **named)
     ),
@@ -158,12 +178,19 @@ def form_of(value: Any) -> Form | None:
         return _FORMS.get(kind)
     if kind is types.FunctionType:
         names = _FUNCTION_PARTS + value.__code__.co_freevars
-        return Form(_native.function_parts, _assemble_function, has_attributes=True, names=names)
+        return Form(
+            _native.function_parts,
+            _assemble_function,
+            has_attributes=True,
+            is_sequence=True,
+            names=names,
+        )
     if kind is types.BuiltinMethodType:
         is_bound = not isinstance(value.__self__, types.ModuleType | type | None)
         return _BUILTIN_METHOD if is_bound else None
     if issubclass(kind, tuple):
-        return _FORMS[tuple]
+        has_attributes = bool(getattr(value, "__dict__", None))
+        return Form(_read_tuple_subclass, _assemble_tuple) if has_attributes else _FORMS[tuple]
     if hasattr(kind, "__del__") or issubclass(kind, torch.nn.Module):
         return None  # a copy would free what the original still uses; a module is no container
     if _is_sparse(kind):
@@ -188,7 +215,7 @@ def _form_of_settings_class(kind: Any) -> Form | None:
     is_frozen = is_dataclass and getattr(kind, "__dataclass_params__").frozen  # noqa: B009
     members = (member for base in kind.__mro__ for member in vars(base).values())
     cached = {m.attrname for m in members if isinstance(m, functools.cached_property)}
-    if is_frozen and cached:  # these appear when first read, which is no change
+    if cached:  # these appear when first read, which is no change
         read = functools.partial(_read_without, cached)
     return Form(read, _assemble_object, is_mutable=not is_frozen, has_attributes=True)
 
@@ -207,27 +234,24 @@ def _is_sparse(kind: type) -> bool:
     return issubclass(kind, (getattr(sparse, "spmatrix", ()), getattr(sparse, "sparray", ())))
 
 
-def is_too_large(value: object) -> bool:
-    """Whether it holds more than `MOST_VALUES`, at any depth. It never looks at many more."""
-    pending, seen, count = [value], {id(value): value}, 0
+def _is_too_large(value: object) -> bool:
+    """Whether it passes a limit, as one that holds itself does. It never looks much further."""
+    pending: list[tuple[object, tuple[int, ...]]] = [(value, ())]
+    count = 0
     while pending:
-        item = pending.pop()
-        if (form := form_of(item)) is None:
+        item, inside = pending.pop()
+        form = form_of(item)
+        if form is None or (id(item) in inside and not form.is_mutable):  # a recursive function
             continue
-        if (
-            form.read is not _read_sparse
-            and isinstance(item, list | dict | set | tuple)
-            and len(item) > MOST_VALUES
-        ):
+        length = len(item) if form.is_mutable and isinstance(item, list | dict | set) else 0
+        if length > MOST_VALUES or len(inside) > MOST_LEVELS:
             return True
         contents = form.contents(item)
         if (count := count + len(contents)) > MOST_VALUES:
             return True
         if not ATOMS.issuperset(map(type, contents.values())):
-            skipped = unfollowed_keys(item, contents)
-            for key, part in contents.items():
-                if key not in skipped and type(part) not in ATOMS and id(part) not in seen:
-                    pending.append(seen.setdefault(id(part), part))
+            skipped, inside = unfollowed_keys(item, contents), (*inside, id(item))
+            pending += [(part, inside) for key, part in contents.items() if key not in skipped]
     return False
 
 
@@ -251,7 +275,7 @@ def _assigned_names(code: types.CodeType) -> frozenset[str]:
 
 def is_opaque(value: object, form: Form) -> bool:
     """Whether an attribute, or a part of one, is compared by identity though it has a form."""
-    return form.is_mutable and (is_output(value) or is_too_large(value))
+    return form.is_mutable and (is_output(value) or _is_too_large(value))
 
 
 def path_to(path: str, kind: type, form: Form, key: object) -> str:
@@ -272,7 +296,11 @@ def leaves(value: object, path: str, inside: tuple[int, ...] = ()) -> Iterator[t
         if ATOMS.issuperset(map(type, contents.values())):
             return
         skipped = unfollowed_keys(value, contents)
-        if isinstance(value, types.FunctionType) and "__dict__" in skipped:
+        if isinstance(value, types.FunctionType):
+            has_unfollowed = "__dict__" in skipped
+        else:
+            has_unfollowed = any(type(contents[key]) not in ATOMS for key in skipped)
+        if has_unfollowed:
             yield path, value
         for key, part in contents.items():
             if key not in skipped and type(part) not in ATOMS:
@@ -363,14 +391,16 @@ class Copy:
     `record` makes that baseline: a node which matches the very objects that the copy now holds.
     """
 
-    __slots__ = ("__weakref__", "baseline", "container", "contents", "original", "path", "record")
-
     def __init__(
         self, container: Any, original: Original, path: str, record: Callable[[Contents], object]
     ) -> None:
         self.container, self.original, self.path, self.record = container, original, path, record
         self.contents = original.form.contents(container)
         self.baseline = record(self.contents)
+        # A list's items are copies too. This leads from the id of each to the original's item.
+        self.first = self.contents  # keeps those ids from being reused
+        pairs = zip(self.contents.values(), original.contents.values(), strict=False)
+        self.items = {id(copy): item for copy, item in pairs} if isinstance(container, list) else {}
         _copies[id(container)] = self
 
     def pass_on_writes(self) -> bool:
@@ -385,8 +415,9 @@ class Copy:
         self.contents, self.baseline = now, baseline
         # Older plans write too, such as those being destroyed, and must not outdate newer ones.
         records = {self.original, _originals.get(id(self.original.live), self.original)}
-        if isinstance(self.container, list | set):
-            _pass_on_items(self.original.live, records, [*before.values()], [*now.values()])
+        if self.original.form.is_sequence:
+            old, new = ([self.items.get(id(x), x) for x in each.values()] for each in (before, now))
+            _pass_on_items(self.original.live, records, old, new)
         else:
             _pass_on_entries(self.original, records, before, now)
         return True
@@ -413,13 +444,10 @@ def _pass_on_items(live: Any, records: set[Original], before: list[Any], now: li
         live |= set(now) - set(before)
     elif len(now) > len(before) and all(map(operator.is_, before, now)):
         live.extend(now[len(before) :])
-    elif len(now) == len(before) == len(live):
-        for position, (old, new) in enumerate(zip(before, now, strict=True)):
-            if old is not new:
-                live[position] = new
-    else:
-        gone = set(map(id, before)) - set(map(id, now))
-        known = set(map(id, before))
+    elif len(live) == len(before) and all(map(operator.is_, before, live)):
+        live[:] = now
+    else:  # the original has changed meanwhile
+        known, gone = set(map(id, before)), set(map(id, before)) - set(map(id, now))
         live[:] = [x for x in live if id(x) not in gone] + [x for x in now if id(x) not in known]
 
 
@@ -428,16 +456,22 @@ def _pass_on_entries(
 ) -> None:
     current = original.form.contents(original.live)
     for key in before | now:
-        old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
-        expected = original.contents.get(key, _ABSENT), original.written.get(key, old), _ABSENT
-        # An entry that the user has set since this view was made is theirs.
-        if old is not new and any(current.get(key, _ABSENT) is each for each in expected):
-            for record in records:
+        new, present = now.get(key, _ABSENT), current.get(key, _ABSENT)
+        if new is before.get(key, _ABSENT):
+            continue
+        if present is not _ABSENT and present is not original.written.get(key, _ABSENT):
+            # The entry is the user's. Removing it would give the next build other settings, and
+            # replacing a list or an array would leave its later edits unfollowed.
+            is_settled = present is original.contents.get(key, _ABSENT)
+            if new is _ABSENT or not is_settled or type(present) not in ATOMS:
+                continue
+        for record in records:
+            if new is _ABSENT:
+                record.written.pop(key, None)
+            else:
                 record.written[key] = new
-                if new is _ABSENT:
-                    del record.written[key]
-            if new is not _ABSENT or key in current:
-                _store(original.live, original.form, key, new)
+        if new is not present:
+            _store(original.live, original.form, key, new)
 
 
 def _store(container: Any, form: Form, key: Any, value: object) -> None:

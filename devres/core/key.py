@@ -95,6 +95,7 @@ class State(NamedTuple):
     )  # under `depends_on`, the names that would be state if it had them
     skeleton: dict[str, Any]  # the rest of a frozen view's __dict__
     derived: Mapping[str, Callable[[nn.Module], Tensor]]
+    hidden: frozenset[str]  # the members that `depends_on` omits
 
 
 Node: TypeAlias = Value | Snapshot | Parts | Ancestor | State
@@ -120,6 +121,9 @@ class Key(NamedTuple):
     def maker(self) -> object:
         """The cache of the resource that it was frozen from, if that is still alive."""
         return self.state.skeleton[state.CACHE]()
+
+    def holds_whole(self, name: str) -> bool:
+        return any(f.name == name and isinstance(f.node, Value) for f in self.state.fields)
 
     @property
     def stand_ins(self) -> frozenset[str]:
@@ -226,6 +230,8 @@ class _Freezer:
         form = containers.form_of(value)
         if form is None:
             return self.whole(value, path, place)
+        if place == _Place.ARGUMENT and id(value) in self.inside and form.is_mutable:
+            raise ValueError(f"{self.name}: {path} holds itself. Pass the values without the loop.")
         is_opaque = place != _Place.ARGUMENT and containers.is_opaque(value, form)
         if is_opaque or id(value) in self.inside:
             return Value(value, None)
@@ -259,7 +265,7 @@ class _Freezer:
         skipped = containers.unfollowed_keys(value, contents)
         if place != _Place.ARGUMENT and form.is_mutable:
             original, place = containers.original_of(value, form, contents), _Place.CONTAINED
-            if not isinstance(value, list | set):
+            if not form.is_sequence:
                 skipped = original.written_keys(contents)
                 added = skipped - original.contents.keys()
                 contents = {key: part for key, part in contents.items() if key not in added}
@@ -277,7 +283,9 @@ class _Freezer:
             else:
                 nodes.append(self.node(part, part_path, place))
         is_fixed = all(map(_is_fixed, nodes)) and not form.is_mutable
-        is_constant = isinstance(value, tuple) and all(map(_is_constant, nodes))
+        is_constant = (
+            isinstance(value, tuple) and form.is_sequence and all(map(_is_constant, nodes))
+        )
         return parts_node(type(value), form, contents, tuple(nodes))._replace(
             constant=value if is_constant else None,
             written=original.written if original else None,
@@ -322,6 +330,8 @@ class _Freezer:
             skeleton[state.CACHE] = weakref.ref(skeleton[state.CACHE])
         in_order = MODULES if selected is None else ""
         derived = _torch.derived_tensors(module)
+        tables = attributes, attributes[PARAMETERS], attributes[BUFFERS], attributes[MODULES]
+        hidden = () if selected is None else itertools.chain(*tables)
         return State(
             type(module),
             tuple(field for field in fields if field.table != in_order),
@@ -331,6 +341,7 @@ class _Freezer:
             None if selected is None else tuple(selected - names),
             skeleton,
             {name: compute for name, compute in derived.items() if name in names},
+            frozenset(hidden).difference(names, skeleton),
         )
 
     def member(self, member: state.Member, path: str, place: _Place) -> Node:
@@ -354,8 +365,8 @@ def _read_only(value: dict[Any, Any]) -> Form:
 
 
 def parts_node(kind: type, form: Form, contents: Contents, nodes: tuple[Node, ...]) -> Parts:
-    by_position = form.names or issubclass(kind, tuple | list | set | frozenset | types.CellType)
-    return Parts(kind, form.read, None if by_position else tuple(contents), nodes, None, None, form)
+    names = None if form.is_sequence else tuple(contents)
+    return Parts(kind, form.read, names, nodes, None, None, form)
 
 
 def _is_fixed(node: Node) -> bool:

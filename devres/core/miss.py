@@ -135,6 +135,8 @@ def find_key(resource: Any, shelf: Shelf, args: tuple[Any, ...], kwargs: dict[st
                     return entry.key
         key = cache.retry_if_out_of_memory(lambda: keys.freeze(inputs, digest, device), device)
 
+    if shelf.is_shared:
+        home_cache(resource).epoch = object()
     if is_live and shelf.is_shared:
         _note_change_of_shared(shelf, inputs, key)
     elif is_live:
@@ -320,7 +322,7 @@ def _fill(entry: Entry, inputs: Inputs, stream: torch.Stream | None) -> None:
                 shelf.device,
                 inputs.resource.is_out_of_memory,
             )
-            nbytes = _size(entry)
+            nbytes = _check_and_measure(entry)
             if entry.shareable and stream is not None:
                 entry.built = stream.record_event()
     except Exception as error:
@@ -402,8 +404,10 @@ def _thaw(entry: Entry) -> Frozen:
     return frozen
 
 
-def _size(entry: Entry) -> int:
+def _check_and_measure(entry: Entry) -> int:
     assert entry.frozen is not None
+    if entry.frozen.refusals:  # the build went on with a default, in place of the real value
+        raise AttributeError(entry.frozen.refusals[0])
     reported = entry.frozen.inputs.resource.plan_nbytes(entry.plan)
     if not hasattr(reported, "__index__") or not 0 <= reported < 2**56:
         raise TypeError(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from devres._native import Lease, Lookup
 from devres._torch import ObservedModule
-from devres.core import cache, devices, miss, state
+from devres.core import cache, containers, devices, miss, state
 from devres.core.cache import Cache, Entry
 from devres.core.key import Check, Inputs
 from devres.core.view import thaw_for_reading
@@ -23,6 +23,7 @@ else:
     Plan = TypeVar("Plan")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_UNSET = object()
 _DEFAULTS = {
     "shareable": False,
     "source_check": "content",
@@ -136,21 +137,47 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
         self._refuse_if_frozen(name)
         if name in miss.SETTINGS:
             miss.check_setting(self, name, value)
-        is_leaving = name == "scope" and value != self.scope
+        previous = vars(self).get(name, _UNSET)
+        changes_scope = name == "scope" and value != self.scope
         super().__setattr__(name, value)
         own = vars(self).get(state.CACHE)
-        if not isinstance(own, Cache) or not own.routes or name == "__dict__":  # as in a replica
+        if not isinstance(own, Cache) or name == "__dict__":  # which is how a replica is made
             return
-        if is_leaving:
+        if changes_scope:
             vars(self)[state.CACHE] = Cache(self)
+            if state.identity_paths(self):
+                self._revise(name)
         elif name in ("max_plans", "source_check"):
             for shelf in own.shelves():
                 miss.read_settings(self, shelf, may_lower=name == "max_plans")
                 cache.enforce_limits(shelf)
         else:
             own.allows_get = False
-            if state.is_state(self, name) and state.may_hide_edits(self, value):
-                vars(self)[state.REVISION] = name, object()
+            # Before its first use, only another resource's plans can depend on it.
+            may_have_plans = own.routes or previous is not _UNSET or self.scope == "process"
+            if (
+                may_have_plans
+                and state.is_state(self, name)
+                and self._is_unseen(name, value, previous)
+            ):
+                self._revise(name)
+
+    def _is_unseen(self, name: str, value: object, previous: object) -> bool:
+        """Whether an existing key might still match after this assignment, though it should not."""
+        if state.may_hide_edits(self, value, is_the_same=value is previous):
+            return True
+        if previous is _UNSET:  # a key looks only for the names that `depends_on` selected then
+            return self.depends_on is not None and callable(getattr(type(self), name, None))
+        # A container that has shrunk is followed from now on, but was not by the older keys.
+        is_container = value is previous and containers.form_of(value) is not None
+        return is_container and any(e.key.holds_whole(name) for e in self._entries())
+
+    def _revise(self, name: str) -> None:
+        """Resources that are given one object, with no miss in between, can still share plans."""
+        vars(self)[state.REVISION] = (
+            name,
+            miss.home_cache(self).epoch if self.scope == "process" else object(),
+        )
 
     def __delattr__(self, name: str) -> None:
         self._refuse_if_frozen(name)

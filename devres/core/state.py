@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
+from logging import Logger
+from numbers import Number
+from pathlib import PurePath
+from types import BuiltinFunctionType, EllipsisType, MethodDescriptorType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -57,7 +60,8 @@ def selected_names(module: nn.Module) -> set[str] | None:
     # The frozen view shares the class. If an attribute that overrides one of the class's were left
     # out, a build would read the class's value in its place, rather than fail.
     names.update(name for name in vars(module) if hasattr(kind, name))
-    for base in kind.__mro__[: kind.__mro__.index(Lookup) - 1]:
+    ours = kind.__mro__[kind.__mro__.index(Lookup) - 1].__mro__
+    for base in set(kind.__mro__).difference(ours):
         defaults = vars(base).items()
         names.update(n for n, v in defaults if n[:2] != "__" and not hasattr(v, "__get__"))
     if vars(module)[_torch.FORWARD_PRE_HOOKS]:
@@ -145,25 +149,39 @@ def identity_paths(resource: nn.Module) -> dict[str, object]:
     return {path: leaf for path, leaf in _leaves(resource, "") if hides_edits(leaf)}
 
 
-def may_hide_edits(resource: nn.Module, value: object) -> bool:
-    """Whether assigning this value again must invalidate, because comparing it would not."""
-    return any(hides_edits(leaf) for _, leaf in _leaves(value, "", (id(resource),)))
+def may_hide_edits(resource: nn.Module, value: object, is_the_same: bool) -> bool:
+    """Whether assigning this value must invalidate, because comparing it might not.
+
+    Another object is left to its `__eq__` and `__hash__`. The same one always equals itself, and
+    its hash need not cover all that a build reads.
+    """
+    test = _may_be_edited if is_the_same else hides_edits
+    return any(test(leaf) for _, leaf in _leaves(value, "", (id(resource),)))
 
 
 _NEVER_EDITED = (
-    type | ModuleType | Enum | BuiltinFunctionType | MethodDescriptorType | np.ufunc
-) | (torch.layout | torch.memory_format | type(...))
+    *(type, ModuleType, BuiltinFunctionType, MethodDescriptorType, EllipsisType, Enum, Number),
+    *(str, bytes, range, PurePath, Logger, np.generic, np.dtype, np.ufunc),
+    *(torch.layout, torch.memory_format),
+    Tensor,  # if not followed it has no values, like the one that FSDP assigns in each step
+)
 
 
-def hides_edits(leaf: Any) -> bool:
-    # A tensor without values is refused or replaced, not edited. FSDP assigns one in each step.
-    if isinstance(leaf, sources.SOURCE_TYPES):
-        return isinstance(leaf, np.ndarray) and sources.why_unusable(leaf) is not None
-    if type(leaf) in containers.ATOMS or type(leaf) is object or isinstance(leaf, _NEVER_EDITED):
+def _may_be_edited(leaf: object) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return sources.why_unusable(leaf) is not None
+    is_plain = type(leaf) in containers.ATOMS or type(leaf) is object
+    return not (is_plain or isinstance(leaf, _NEVER_EDITED))
+
+
+def hides_edits(leaf: object) -> bool:
+    """Whether a leaf can be edited, yet is compared by identity."""
+    if not _may_be_edited(leaf):
         return False
-    if isinstance(leaf, FunctionType) or containers.form_of(leaf) is not None:
-        return True  # it has attributes of its own, is too large, or is an output
-    return type(leaf).__hash__ in (None, object.__hash__)
+    try:  # a leaf that has a form is too large, or has parts that are not followed
+        return bool(containers.form_of(leaf)) or hash(leaf) in (id(leaf), object.__hash__(leaf))
+    except TypeError:
+        return True
 
 
 def standing_in(resource: Module, tensors: Mapping[str, Tensor]) -> Module:

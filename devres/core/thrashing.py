@@ -139,8 +139,9 @@ class History:
         # Only the use of a parameter, buffer or child can be seen. The rest counts as read.
         read = [path for path in changes if reads.get(_member_of(path), True)]
         self._causes.clear()
-        if any(getattr(changes[path], "is_learned", False) for path in read):
-            return  # training has to rebuild
+        # Training has to rebuild. But a module in a list is often an owner, hidden from torch.
+        if any(getattr(changes[p], "is_learned", False) and "]." not in p for p in read):
+            return
         self._warn(
             "rebuilding",
             f"{self.name} keeps rebuilding its plan on {self.device}, because "

@@ -1,6 +1,7 @@
 """Frozen views: a resource and its arguments, made again from a key for a plan's code to run on."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -34,6 +35,7 @@ class Frozen(NamedTuple):
     inputs: Inputs
     copies: list[Copy]
     sources: Mapping[Snapshot, Source]  # kept as long as the plan, which may point into them
+    refusals: list[str]  # of members that `depends_on` omits, which `getattr` may have swallowed
 
 
 def thaw(key: Key) -> Inputs:
@@ -50,7 +52,7 @@ def thaw_for_plan(key: Key, device: torch.device, reads: Reads | None = None) ->
     """Inputs with sources of their own. The view notes in `reads` what is read of it."""
     own = {snapshot: sources.copy_to(snapshot.value, device) for snapshot in key.snapshots}
     thawer = _Thawer(own, derives=True, reads=reads)
-    return Frozen(thawer.inputs(key), thawer.copies, own)
+    return Frozen(thawer.inputs(key), thawer.copies, own, thawer.refusals)
 
 
 class _Thawer:
@@ -60,6 +62,7 @@ class _Thawer:
         self.own, self.derives, self.reads = own, derives, reads
         self.views: list[object] = []  # around the present node
         self.copies: list[Copy] = []
+        self.refusals: list[str] = []
         self.stand_ins: frozenset[str] = frozenset()
 
     def inputs(self, key: Key) -> Inputs:
@@ -108,7 +111,9 @@ class _Thawer:
         if reads is not None or node.absent is not None:
             tables = {name: _Table(reads) for name in tables}
             if node.absent is not None:
-                tables[MODULES].owner = node.type.__name__
+                tables[MODULES].refuse = functools.partial(
+                    _refuse, node.type, node.hidden, self.refusals
+                )
         if reads is not None:
             for field in node.fields + node.children:
                 if field.table:
@@ -135,15 +140,12 @@ class _Table(dict[str, Any]):
 
     def __init__(self, reads: Reads | None) -> None:
         self.reads = {} if reads is None else reads
-        self.owner: str | None = None  # the resource's name, if `depends_on` has hidden members
+        self.refuse: Callable[[object], None] | None = None  # called for what is not there
 
     def __contains__(self, name: object) -> bool:
-        if self.owner is None or super().__contains__(name):
-            return super().__contains__(name)
-        raise AttributeError(
-            f"{self.owner} has no attribute {name!r} in build(), update() or destroy(), which see "
-            f"only those that {self.owner}.depends_on lists. If a plan needs it, add it there."
-        )
+        if self.refuse is not None and not super().__contains__(name):
+            self.refuse(name)
+        return super().__contains__(name)
 
     def __getitem__(self, name: str) -> Any:
         self.reads[name] = True
@@ -159,6 +161,16 @@ class _Table(dict[str, Any]):
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
         return dict, (dict(super().items()),)
+
+
+def _refuse(kind: type, hidden: frozenset[str], refusals: list[str], name: object) -> None:
+    message = (
+        f"{kind.__name__} has no attribute {name!r} in build(), update() or destroy(), which see "
+        f"only those that {kind.__name__}.depends_on lists. If a plan needs it, add it there."
+    )
+    if name in hidden and not refusals:
+        refusals.append(message)
+    raise AttributeError(message)
 
 
 def _keep_out_of_parametrize_cache(view: nn.Module, parametrizations: nn.ModuleDict) -> None:

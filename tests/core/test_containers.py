@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import ctypes
 import dataclasses
 import functools
 import threading
@@ -165,6 +166,17 @@ def test_every_field_of_a_frozen_dataclass_counts_with_its_type():
     assert plans == 2 * [("4", "a"), ("4.0", "a"), ("4", "b")] and stats_of(resource).builds == 3
 
 
+def test_a_cached_property_does_not_outlast_an_edit():
+    class Cached(Loose):
+        twice = functools.cached_property(lambda self: 2 * self.size)
+
+    resource = lending(lambda self, device: [self.held.twice])
+    resource.held = Cached(2)
+    assert plan_of(resource) is plan_of(resource) == [4]
+    resource.held.size = 3
+    assert plan_of(resource) == [6]
+
+
 def test_adding_to_a_list_in_a_child_is_seen():
     resource = lending(lambda self, device: tuple(self.child.sizes))
     resource.child = nn.Identity()
@@ -174,13 +186,39 @@ def test_adding_to_a_list_in_a_child_is_seen():
     assert plan_of(resource) == (3, 4)
 
 
-def test_a_container_may_hold_itself_or_what_cannot_be_followed():
+def test_a_container_may_hold_what_cannot_be_followed():
     resource = lending(lambda self, device: [self.held[0]])
     resource.held = [1, torch.ones(1, device="meta"), np.array([None])]
-    resource.held.append(resource.held)
     assert plan_of(resource) is plan_of(resource)
     resource.held[0] = 2
     assert plan_of(resource) == [2] and list(identity_paths(resource)) == ["held[2]"]
+
+
+def test_a_web_of_references_or_a_long_chain_goes_by_identity():
+    web = [{"near": []} for _ in range(36)]
+    for node in web:
+        node["near"] += web
+    chain = functools.reduce(lambda rest, _: {"next": rest}, range(600), None)
+    resource = lending(lambda self, device, *args: [len(self.web)])
+    resource.web, resource.chain = web, chain
+    assert plan_of(resource) is plan_of(resource) and set(identity_paths(resource)) == {
+        "web",
+        "chain",
+    }
+    with pytest.raises(ValueError, match=r"argument 1 .* holds itself"):
+        resource.use("cpu", web)
+
+
+def test_a_tuple_subclass_keeps_its_constructor_s_work_and_its_attributes():
+    class Range(tuple):
+        def __new__(cls, low, high):
+            return super().__new__(cls, (low, high))
+
+    resource = lending(lambda self, device: (type(self.held), self.held[1], self.held.unit))
+    resource.held = Range(1, [2])
+    for unit in "mm", "cm":
+        resource.held.unit = unit
+        assert plan_of(resource) is plan_of(resource) == (Range, [2], unit)
 
 
 def test_a_weak_proxy_goes_by_identity():
@@ -253,6 +291,16 @@ class SlottedCallable:
     __call__ = Callable.__call__
 
 
+class HashedById(Callable):
+    def __hash__(self):
+        return id(self)
+
+
+class Structure(ctypes.Structure):
+    _fields_ = (("n", ctypes.c_int),)
+    __call__ = Callable.__call__
+
+
 def function_with_attribute():
     def function():
         return function.n
@@ -263,6 +311,8 @@ def function_with_attribute():
 OPAQUE = {
     "callable": (Callable, lambda held: held),
     "slotted": (SlottedCallable, lambda held: held),
+    "hashed by id": (HashedById, lambda held: held),
+    "ctypes": (Structure, lambda held: held),
     "bound method": (Callable, lambda held: held.__call__),
     "partial": (Callable, functools.partial),
     "function with attributes": (function_with_attribute, lambda held: held),
@@ -281,6 +331,33 @@ def test_assigning_any_other_object_again_invalidates(kind):
     assert plan_of(resource) == [5]
     ((path, named),) = identity_paths(resource).items()
     assert path.startswith("c") and named is held
+
+
+def test_so_does_assigning_it_to_a_child_resource_or_with_a_hash_that_hides_the_edit():
+    class Named(Callable):
+        def __hash__(self):
+            return 7
+
+    resource = lending(lambda self, device: [self.child.c()])
+    resource.child = lending(None)
+    resource.child.c = held = Named()
+    assert plan_of(resource) == [1]
+    held.n = 5
+    resource.child.c = held
+    assert plan_of(resource) == [5]
+
+
+def test_a_list_that_has_shrunk_below_the_limit_is_followed_once_assigned_again():
+    resource = lending(lambda self, device: [len(self.held)])
+    resource.held = held = [0] * 20_000
+    plan_of(resource)
+    del held[3:]
+    resource.held = held
+    first = plan_of(resource)
+    resource.held = held
+    assert plan_of(resource) is first == [3]
+    held.append(0)
+    assert plan_of(resource) == [4]
 
 
 @pytest.mark.parametrize("shape", [(10_001,), (101, 100)])
@@ -333,7 +410,7 @@ def test_a_build_may_log_count_and_memoise_on_self(devices):
     resource.log.clear()
     del resource.options["table", 2]
     assert plan_of(resource, "cpu", 2) is plans[1] and not resource.log
-    assert set(identity_paths(resource)) == {"log", "seen", "count"}
+    assert set(identity_paths(resource)) == {"log", "seen", "count", "options"}
 
     resource.clear()
     assert sorted(resource.freed) == [1, 1, 2, 2] and resource.options["freed"] == 4
@@ -366,6 +443,34 @@ def test_a_setting_that_a_build_fills_in_or_corrects_is_still_followed():
         assert plan_of(resource)[0] == resource.options["eps"] == max(eps, 1e-6)
     resource.sizes.append(0)
     assert plan_of(resource) == [1e-4, 0, 1, 2]
+
+
+def test_a_build_that_pops_or_converts_a_setting_leaves_the_user_s_as_it_is():
+    def build(self, device):
+        self.options["angles"] = np.asarray(self.options["angles"])
+        return [self.options.pop("n", 1), self.options["angles"].sum()]
+
+    resource = lending(build)
+    resource.options = {"n": 5, "angles": [1, 2]}
+    assert plan_of(resource) is plan_of(resource) == [5, 3]
+    resource.options["angles"][0] = 10
+    assert plan_of(resource) == [5, 12]
+
+
+def test_a_container_that_a_build_added_is_reported_and_can_be_assigned_again():
+    resource = lending(lambda self, device: dict(self.options.setdefault("more", {})))
+    resource.options = options = {}
+    plan_of(resource)
+    options["more"]["least"] = 7
+    resource.options = options
+    assert plan_of(resource) == {"least": 7} and list(identity_paths(resource)) == ["options"]
+
+
+def test_a_build_may_take_from_a_list_and_insert_into_one():
+    resource = lending(lambda self, device, n: self.log.insert(0, n) or self.free.pop())
+    resource.free, resource.log = [{"slot": 0}, {"slot": 1}], ["start"]
+    assert [plan_of(resource, "cpu", n)["slot"] for n in (1, 2, 1)] == [1, 0, 1]
+    assert resource.free == [] and resource.log == [2, 1, "start"]
 
 
 def test_an_edit_during_a_build_is_not_taken_for_the_build_s_own():

@@ -61,12 +61,40 @@ def test_reading_what_depends_on_omits_raises(name):
         plan_of(Narrow(), "cpu", name)
 
 
+def test_so_does_a_build_that_would_go_on_with_a_default():
+    resource = lending(lambda self, device: [getattr(self, "gain", 1)], depends_on=())
+    assert plan_of(resource) == [1]
+    resource = type(resource)()
+    resource.gain = 5
+    with pytest.raises(AttributeError, match=r"'gain'.*Custom\.depends_on"):
+        plan_of(resource)
+
+
 def test_a_class_s_default_cannot_hide_an_attribute_that_depends_on_omits():
     resource = Narrow()
     assert plan_of(resource, "cpu", "gain") == [1]
     for gain in 2, 3:
         resource.gain = gain
         assert plan_of(resource, "cpu", "gain") == [gain]
+
+
+def test_nor_can_a_method_or_the_default_of_a_mixin():
+    class Mixin:
+        offset = 0
+
+    class Mixed(Narrow, Mixin):
+        def build(self, device):
+            return [self.scale() + self.offset]
+
+        def scale(self):
+            return 1
+
+    resource = Mixed()
+    assert plan_of(resource) == [1]
+    resource.offset = 10
+    assert plan_of(resource) == [11]
+    resource.scale = lambda: 2
+    assert plan_of(resource) == [12]
 
 
 @pytest.mark.parametrize("how", ["parametrize", "prune"])
@@ -172,6 +200,25 @@ def test_shared_plans_outlive_their_resources_until_a_limit_or_clear():
     for value in range(10, 30):
         plan_of(Shared(float(value)))
     assert unrelated["destroyed"] == 1 and total("plans") == 16
+
+
+def test_an_object_that_goes_by_identity_is_shared_only_by_those_given_it_together():
+    class Geometry:
+        size = 1
+
+    class Holder(Shared):
+        def __init__(self, geometry):
+            super().__init__()
+            self.geometry = geometry
+
+        def build(self, device):
+            return {"size": self.geometry.size, "destroyed": 0}
+
+    geometry = Geometry()
+    first, second = Holder(geometry), Holder(geometry)
+    plan = plan_of(first)
+    geometry.size = 5
+    assert plan_of(Holder(geometry))["size"] == 5 and plan_of(second) is plan
 
 
 def test_one_resource_s_default_does_not_lower_another_s_limit():

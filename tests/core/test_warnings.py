@@ -78,6 +78,14 @@ def test_a_list_that_grows_outside_the_build():
     assert "because self.losses keeps changing" in message and "depends_on" in message
 
 
+def test_an_owner_that_is_kept_in_a_list():
+    owner = nn.Linear(1, 1)
+    owner.plan = Unrolled()
+    owner.plan.owner = [owner]
+    message = only_warning(lambda _: (owner.bias.data.add_(1), plan_of(owner.plan)))
+    assert "self.owner[0].bias keeps changing" in message and "depends_on" in message
+
+
 def test_an_object_that_is_assigned_again_in_each_step():
     resource, helper = Unrolled(), np.random.default_rng(0)
     message = only_warning(lambda _: (setattr(resource, "helper", helper), plan_of(resource)))
