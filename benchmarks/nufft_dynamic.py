@@ -160,7 +160,7 @@ def bart_pics(scan):
         for name, array in files.items():
             write_bart(Path(folder, f"{name}.cfl"), array.numpy())
 
-        command = f"bart pics -d 4 -w 1 -i {BART_ITERATIONS} {options} -t traj kspace maps out"
+        command = f"bart pics -d 5 -w 1 -i {BART_ITERATIONS} {options} -t traj kspace maps out"
         environment, clocks = os.environ | {"OMP_NUM_THREADS": "1"}, []
         with subprocess.Popen(
             command.split(), cwd=folder, env=environment, stdout=PIPE, stderr=STDOUT, text=True
