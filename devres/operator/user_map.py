@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,11 @@ from devres.operator.linear_map import Frozen, FrozenCall, LinearMap, Tensors, p
 
 # For the `self` of each running `derivative`, by its id: the device, and the call to repeat.
 _under_derivative: dict[int, tuple[torch.device, Callable[[Tensor, bool], Tensor]]] = {}
+
+# How many runs of `derivative` are being transposed, one within the other. Python's own limit never
+# stops them, since autograd moves to a new thread whenever it is nested deeply.
+_depth = ContextVar("depth", default=0)
+_MOST_NESTED = 16
 
 
 @dataclass(frozen=True)
@@ -76,15 +82,26 @@ class UserMap(LinearMap):
 
     def gradients(self, call: FrozenCall, x: Tensor, y: Tensor, names: Sequence[str]) -> Tensors:
         reached: set[str] = set()
+        depth = _depth.get()
         if isinstance(call.frozen, _FrozenOperator):
-            call.frozen.expects_zeros = True
+            call.frozen.expects_zeros, depth = True, max(depth, call.frozen.depth)
+        if depth > _MOST_NESTED:
+            raise RuntimeError(
+                f"{self.name}.derivative() passes a tangent to an operator as one of its tensors, "
+                f"as in self(x, {names[0]}={names[0]}), so reverse mode would need derivative() "
+                "again without end. Write (dA)·x in torch code, with tangents only in the data."
+            )
 
         def derivative(*tangents: Tensor) -> list[Tensor]:
             for name, tangent in zip(names, tangents, strict=True):
                 tangent.register_hook(lambda _, name=name: reached.add(name))
             return [self.derivative(call, x, dict(zip(names, tangents, strict=True)))]
 
-        found = pull_back(derivative, [torch.zeros_like(call.tensors[n]) for n in names], [y])
+        outside = _depth.set(depth + 1)
+        try:
+            found = pull_back(derivative, [torch.zeros_like(call.tensors[n]) for n in names], [y])
+        finally:
+            _depth.reset(outside)
         if missed := [name for name in names if name not in reached]:
             raise RuntimeError(
                 f"{self.name}.derivative() returned a result that autograd cannot trace back to "
@@ -137,7 +154,7 @@ class _FrozenOperator(Frozen):
     expects_zeros = False
 
     def __init__(self, lease: AbstractContextManager[object]) -> None:
-        self.lease = lease
+        self.lease, self.depth = lease, _depth.get()  # backward may run on another thread
 
     @functools.cached_property
     def view(self) -> Any:

@@ -357,6 +357,17 @@ def test_a_derivative_that_autograd_cannot_follow_is_not_taken_for_zero(create_g
         torch.autograd.grad(op(data_for(op)).sum(), op.values, create_graph=create_graph)
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim:1"])
+def test_a_derivative_that_needs_itself_is_refused(device):
+    class Circular(BatchedSines):
+        def derivative(self, x, values):
+            return self(x, values=values)
+
+    op = make(Circular, learned=True).to(device)
+    with pytest.raises(RuntimeError, match=r"Circular.derivative.*self\(x, values=values\)"):
+        op(data_for(op).to(device)).sum().backward()
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_learned_tensor_in_a_container_is_not_overlooked(is_compiled):
     op = make(Sines)
