@@ -54,6 +54,14 @@ def test_results_repeat_bit_for_bit_with_any_plan_and_any_number_of_threads():
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+def test_a_batch_of_many_blocks_equals_its_images_one_by_one():
+    op, x = Nufft(radial(150, 128), (96, 96), backend="torch"), random_data(9, 96, 96)
+    samples = op(x)
+    assert samples.nbytes > torch_ops._BLOCK_NBYTES
+    assert error(samples, torch.stack([op(image) for image in x])) < 1e-6
+    assert error(op.adjoint(samples), torch.stack([op.adjoint(y) for y in samples])) < 1e-6
+
+
 def test_no_sum_is_long_however_crowded_a_cell(monkeypatch):
     longest, original = [], interpolation.Sums.__call__
 

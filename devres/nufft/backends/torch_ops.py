@@ -29,6 +29,7 @@ logger = logging.getLogger("devres")
 
 # The grids and samples of images that are transformed together.
 _GROUP_NBYTES = 2**29
+_BLOCK_NBYTES = 2**20
 
 Result = TypeVar("Result")
 Index = tuple[EllipsisType | slice, ...]
@@ -133,13 +134,13 @@ class Plan(LibraryPlan):
         work = _fft(work, sign)
         work = _as_table(work.flatten(1))
         work = self._matrix.interpolate(work)
-        values[None].copy_(_from_table(work))
+        _copy_from_table(work, values)
 
     def _type1(self, modes: Tensor, values: Tensor, sign: int) -> None:
         self._require_memory(len(modes))
         work = self._matrix.spread(_as_table(values))
-        work = _from_table(work).contiguous().view(-1, *self._grid)
-        work = _fft(work, sign)
+        work = _copy_from_table(work, modes.new_empty(len(modes), len(work)))
+        work = _fft(work.view(-1, *self._grid), sign)
         for in_modes, in_grid in self._corners:
             torch.mul(work[in_grid], self._scale[in_modes], out=modes[in_modes])
 
@@ -243,6 +244,13 @@ def _as_table(batch: Tensor) -> Tensor:
     return torch.view_as_real(batch.T[None].contiguous()).view(-1, 2 * len(batch))
 
 
-def _from_table(table: Tensor) -> Tensor:
-    """A view of it as complex `(1, B, rows)`."""
-    return torch.view_as_complex(table.view(1, len(table), -1, 2)).mT
+def _copy_from_table(table: Tensor, batch: Tensor) -> Tensor:
+    """The reverse, into `batch`, which it returns."""
+    # On the CPU the copy passes over the table once for each image, so it goes by cached blocks.
+    rows = len(table)
+    if table.is_cpu and len(batch) > 1:
+        rows = math.ceil(_BLOCK_NBYTES / table[0].nbytes)
+    source = torch.view_as_complex(table.view(1, len(table), -1, 2)).mT
+    for block, source_block in zip(batch[None].split(rows, 2), source.split(rows, 2), strict=True):
+        block.copy_(source_block)
+    return batch
