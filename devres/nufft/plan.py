@@ -7,15 +7,18 @@ settle the precision, which gives the backend's `Spec`, and holds the backend's 
 
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from devres.core import devices
+from devres.core import devices, is_out_of_memory
 from devres.core.registry import registry
 from devres.core.resource import DeviceResource
 from devres.nufft import backends, host
@@ -44,6 +47,8 @@ _SPARE_NBYTES = 2**31
 _BATCH_NBYTES = 2**28
 
 _warned_device_types = {"sim"}  # whose memory is the host's anyway
+
+Result = TypeVar("Result")
 
 
 class Recipe(NamedTuple):
@@ -292,7 +297,7 @@ class _LibraryPlans:
         too_large = self._sets * self._plans[0].nbytes > _BATCH_NBYTES
         if len(self._plans) > 1 or not (too_large and self._backend.takes_new_points):
             for index in range(1, self._sets):
-                self._aim(index, index)
+                self._with_room(self._aim, index, index)
         self.nbytes = sum(plan.nbytes for plan in self._plans)
 
     def _aim(self, slot: int, index: int) -> None:
@@ -319,18 +324,30 @@ class _LibraryPlans:
             # In two steps, since a device without float64 cannot even convert to it.
             out = self.run(data.to(spec.device).to(spec.dtype), shape, adjoint, index)
             return out.to(data.dtype).to(data.device)
-        if index is not None or self._sets == 1:
-            return self._plan_for(index or 0).compute(data, shape, adjoint)
-        out = self._plans[0].new_output(data, shape)
-        ndim = len(spec.shape)
-        to_grid = spec.kind != 3 and (spec.kind == 1) != adjoint
-        from_grid = spec.kind != 3 and not to_grid
-        parts = data.view(self._sets, -1, *data.shape[-ndim if from_grid else -1 :])
-        out_parts = out.view(self._sets, -1, *shape[-ndim if to_grid else -1 :])
-        for each, (part, out_part) in enumerate(zip(parts, out_parts, strict=True)):
+        if self._sets == 1:
+            return self._plans[0].compute(data, shape, adjoint)
+        if index is not None:
+            return self._with_room(self._plan_for(index).compute, data, shape, adjoint)
+        out = self._with_room(data.new_empty, shape)
+        parts = zip(self._by_set(data), self._by_set(out), strict=True)
+        for each, (part, out_part) in enumerate(parts):
             plan = self._plan_for(each)
-            (plan.execute_adjoint if adjoint else plan.execute)(part, out_part)
+            self._with_room(plan.execute_adjoint if adjoint else plan.execute, part, out_part)
         return out
+
+    def _by_set(self, batch: Tensor) -> Tensor:
+        """With the axes that count the sets of points as one."""
+        sizes = itertools.accumulate(batch.shape, operator.mul)
+        return batch.flatten(0, next(axis for axis, size in enumerate(sizes) if size == self._sets))
+
+    def _with_room(self, work: Callable[..., Result], *args: object) -> Result:
+        """A plan that runs out of memory can free its own, but not that of the other sets."""
+        try:
+            return work(*args)
+        except Exception as error:
+            if not (is_out_of_memory(error) and any([p.release_spare() for p in self._plans])):
+                raise
+        return work(*args)
 
     def close(self) -> None:
         while self._plans:

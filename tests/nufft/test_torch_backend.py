@@ -170,6 +170,19 @@ def test_a_plan_gives_up_its_matrix_when_memory_fills_later(devices, caplog):
     assert "is short of memory" in caplog.text and total(volume.op, "builds") == 1
 
 
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_frames_give_up_their_matrices_for_each_other(devices, is_warm, caplog):
+    points, x = random_points(12, 2, 1000), random_data(12, 2, 32, 32)
+    op, on_device = Nufft(points, (32, 32)).to(devices[1]), x.to(devices[1])
+    set_capacity(devices[1], None if is_warm else allocated(devices[1]) + 2 * MIB)
+    op(on_device)
+    set_capacity(devices[1], allocated(devices[1]) if is_warm else allocated(devices[1]) + MIB)
+    result = op(on_device)
+    for frame in 0, 11:
+        assert error(result[frame], direct_forward(points[frame], x[frame], (32, 32))) < 2e-4
+    assert caplog.text.count("is short of memory") == 1 and total(op, "builds") == 1
+
+
 def test_a_call_that_cannot_fit_at_all_leaves_the_plan_as_fast_as_before(devices):
     volume = Volume(devices[1])
     volume.check()

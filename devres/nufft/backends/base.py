@@ -93,6 +93,10 @@ class LibraryPlan(ABC):
         """Switch to other points of the same shape. False means that it takes a new plan."""
         return False
 
+    def release_spare(self) -> bool:
+        """Free what is held only for speed. Returns whether there was any."""
+        return False
+
     def close(self) -> None:  # noqa: B027 (most libraries need only their last reference dropped)
         """Free the library's plan."""
 

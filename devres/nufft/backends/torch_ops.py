@@ -10,6 +10,7 @@ import itertools
 import logging
 import math
 import traceback
+import weakref
 from collections.abc import Callable
 from types import EllipsisType
 from typing import TypeVar
@@ -26,6 +27,8 @@ from devres.nufft.backends.base import LibraryPlan, Spec, in_double
 from devres.nufft.backends.interpolation import Interpolation
 
 logger = logging.getLogger("devres")
+# The plans for many sets of points share a spec, and should not each report a lack of memory.
+_reported: "weakref.WeakSet[Spec]" = weakref.WeakSet()
 
 # The grids and samples of images that are transformed together.
 _GROUP_NBYTES = 2**29
@@ -149,6 +152,13 @@ class Plan(LibraryPlan):
     def new_output(self, data: Tensor, shape: tuple[int, ...]) -> Tensor:
         return self._making_room(lambda: data.new_empty(shape))
 
+    def release_spare(self) -> bool:
+        # A graph reads the matrix on every replay.
+        if self._was_captured or not self._matrix.drop():
+            return False
+        self._report_shortage()
+        return True
+
     def _require_memory(self, images: int) -> None:
         if self._device == devices.HOST:
             host.require_memory(3 * images * self._image_nbytes, "This NUFFT")
@@ -180,10 +190,9 @@ class Plan(LibraryPlan):
 
     def _economise(self) -> bool:
         """Give up the matrix, or else compute it in smaller chunks. False if neither helps."""
-        if self._was_captured:  # the graph reads the matrix on every replay
+        if self._was_captured:
             return False
-        if self._matrix.drop():
-            self._report_shortage()
+        if self.release_spare():
             return True
         # A call holds two copies of an image's grid or samples anyway, so chunks that are much
         # smaller than one would only delay the error.
@@ -191,6 +200,9 @@ class Plan(LibraryPlan):
         return not self._economised_in_vain
 
     def _report_shortage(self) -> None:
+        if self._spec in _reported:
+            return
+        _reported.add(self._spec)
         logger.warning(
             "%s is short of memory, so a NUFFT of shape %s with %d points computes its weights on "
             "every call, which is slower. Once there is room, devres.registry.clear() ends that.",
