@@ -1,5 +1,6 @@
 """The workloads of benchmarks/nufft.py, and the measures that nufft_dynamic.py shares with it."""
 
+import ctypes
 import math
 import time
 from collections.abc import Callable
@@ -35,6 +36,7 @@ def memory(field):
 
 
 def reset_peak_memory():
+    ctypes.CDLL(None).malloc_trim(0)  # or the memory that malloc has kept would hide the rise
     Path("/proc/self/clear_refs").write_text("5")
     return memory("VmRSS")
 
