@@ -98,7 +98,8 @@ template <class V, size_t kCount, class T>
     const T* given = reinterpret_cast<const T*>(parts[channel]) + first;
     const T* factors = kernel.planes + plane * kernel.plane_size + first;
     for (size_t j = 0; j < kCount; ++j) {
-      if (j % 2 == 0) __builtin_prefetch(factors + j * width + parts.columns);  // the next row's
+      // The next row's, but not into the nearest cache, where the planes would evict each other.
+      if (j % 2 == 0) __builtin_prefetch(factors + j * width + parts.columns, 0, 2);
       V factor, x, y;
       std::memcpy(&factor, factors + j * width, sizeof(V));
       std::memcpy(&x, given + j * width, sizeof(V));
