@@ -9,7 +9,7 @@ import builtins
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -172,9 +172,9 @@ def _digest(value: object, depth: int) -> int:
 # From live values to a key
 
 
-def freeze(inputs: Inputs, digest: int, device: torch.device) -> Key:
+def freeze(inputs: Inputs, digest: int, device: torch.device, shelves: Sequence[object]) -> Key:
     """Call it under `plain_execution`."""
-    resource, freezer = inputs.resource, _Freezer(inputs.resource, device)
+    resource, freezer = inputs.resource, _Freezer(inputs.resource, device, shelves)
     args = tuple(
         freezer.node(value, f"argument {position} after the device", _Place.ARGUMENT)
         for position, value in enumerate(inputs.args, 1)
@@ -213,8 +213,8 @@ class _Place(IntEnum):
 
 
 class _Freezer:
-    def __init__(self, resource: Any, device: torch.device) -> None:
-        self.name, self.device = type(resource).__name__, device
+    def __init__(self, resource: Any, device: torch.device, shelves: Sequence[object]) -> None:
+        self.name, self.device, self.shelves = type(resource).__name__, device, shelves
         self.is_shared = resource.scope == "process"
         self.modules: list[nn.Module] = []  # around the present value; none for an argument
         self.inside: set[int] = set()  # the values being taken apart
@@ -223,6 +223,8 @@ class _Freezer:
     def node(self, value: object, path: str, place: _Place) -> Node:
         if type(value) in ATOMS:
             return Value(value, ...)
+        if value is _ANY_LEASE or (place != _Place.ARGUMENT and self.is_own_lease(value)):
+            return _ANY_LEASE
         if isinstance(value, SOURCE_TYPES):
             return self.source(value, path, place)
         if isinstance(value, nn.Module) and not isinstance(value, weakref.ProxyTypes):
@@ -264,6 +266,7 @@ class _Freezer:
         contents, original = form.contents(value), None
         skipped = containers.unfollowed_keys(value, contents)
         if place != _Place.ARGUMENT and form.is_mutable:
+            contents |= {key: _ANY_LEASE for key in contents if self.is_own_lease(contents[key])}
             original, place = containers.original_of(value, form, contents), _Place.CONTAINED
             if not form.is_sequence:
                 skipped = original.written_keys(contents)
@@ -315,9 +318,7 @@ class _Freezer:
         attributes, selected = vars(module).copy(), state.selected_names(module)
         members = state.members(module, is_child=bool(self.modules))
         self.modules.append(module)
-        fields = [
-            Field(m.name, self.member(m, f"{path}.{m.name}", place), m.table) for m in members
-        ]
+        fields = [self.field(member, path, place) for member in members]
         self.modules.pop()
 
         names = {field.name for field in fields}
@@ -325,6 +326,10 @@ class _Freezer:
         skeleton = {n: attributes[n] for n in (*bookkeeping, *optional) if n in attributes}
         for name in _torch.FORMER_PARAMETERS, _torch.COMPILED_CALL, PARAMETERS, BUFFERS, MODULES:
             skeleton.pop(name, None)
+        for name in bookkeeping:
+            # The resource's own hooks are not state, so its view must not run or keep them.
+            if isinstance(table := skeleton.get(name), dict):
+                skeleton[name] = table.copy() if self.modules else type(table)()
         skeleton["training"] = False  # train() does not invalidate, so a build must not see it
         if isinstance(skeleton.get(state.CACHE), _native.Cache):
             skeleton[state.CACHE] = weakref.ref(skeleton[state.CACHE])
@@ -344,16 +349,27 @@ class _Freezer:
             frozenset(hidden).difference(names, skeleton),
         )
 
-    def member(self, member: state.Member, path: str, place: _Place) -> Node:
-        if member.name in state.BOOKKEEPING:  # a child's hooks
-            hooks = self.parts(member.value, _read_only(member.value), path, _Place.CONTAINED)
-            return hooks._replace(fixed=None)
-        node = self.node(member.value, path, place)
-        if member.table == PARAMETERS and isinstance(node, Snapshot):
+    def field(self, member: state.Member, path: str, place: _Place) -> Field:
+        name, value, table = member
+        if name in state.BOOKKEEPING:  # a child's hooks
+            hooks = self.parts(value, _read_only(value), f"{path}.{name}", _Place.CONTAINED)
+            return Field(name, hooks._replace(fixed=None), table)
+        node = self.node(value, f"{path}.{name}", place)
+        if table == PARAMETERS and isinstance(node, Snapshot):
             node.is_learned = True  # though a replica's may be detached
-        return node
+        return Field(name, node, table)
+
+    def is_own_lease(self, value: object) -> bool:
+        """Whether the resource has stored one of its own leases, as for a backward pass.
+
+        Such a lease is no state, and a key that held it would keep the plan before, and so on.
+        """
+        return type(value) is _native.Lease and value._shelf in self.shelves
 
 
+_ANY_LEASE = Parts(
+    _native.Lease, lambda _: (), None, (), None, None, Form(None, lambda *_: None, is_sequence=True)
+)
 _OWN_DICTS = ("keywords", "__kwdefaults__", "__dict__")  # of a function or a partial
 
 

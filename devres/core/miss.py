@@ -5,6 +5,7 @@ outdates. The `with` calls `lend`, which waits for an equal plan, updates an old
 Importing this module hands those functions to the extension. cache.py argues why none needs a lock.
 """
 
+import functools
 import logging
 import operator
 import sys
@@ -88,8 +89,9 @@ def read_settings(resource: Any, shelf: Shelf, may_lower: bool) -> None:
         limit.allowed = min(int(resource.max_plans), cache.NO_LIMIT)
     shelf.recurring_room = 0 if "max_plans" in vars(resource) else resource._recurring_nbytes
     if not shelf.recurring_room:
-        while shelf.recurring:
-            shelf.recurring.popitem()[0].set_recurring(False)
+        for entry in [*shelf.recurring]:
+            shelf.recurring.pop(entry, None)
+            entry.set_recurring(False)
 
 
 @_torch.never_compiled
@@ -119,6 +121,7 @@ def find_key(resource: Any, shelf: Shelf, args: tuple[Any, ...], kwargs: dict[st
     inputs, device = Inputs(resource, args, kwargs), shelf.device
     if devices.is_capturing(device):
         return _find_key_during_capture(shelf, inputs)
+    shelves = cache_of(resource).shelves()
     is_live = not state.is_frozen(resource)  # a view may itself be the outdated one
     if is_live:
         for name in SETTINGS:  # the class's may have changed
@@ -133,7 +136,8 @@ def find_key(resource: Any, shelf: Shelf, args: tuple[Any, ...], kwargs: dict[st
             for entry in [*shelf.by_digest.get(digest, ())]:
                 if entry.stage <= Stage.READY and inputs.match(entry.key, Check.CONTENT):
                     return entry.key
-        key = cache.retry_if_out_of_memory(lambda: keys.freeze(inputs, digest, device), device)
+        freeze = functools.partial(keys.freeze, inputs, digest, device, shelves)
+        key = cache.retry_if_out_of_memory(freeze, device)
 
     if shelf.is_shared:
         home_cache(resource).epoch = object()
@@ -141,7 +145,7 @@ def find_key(resource: Any, shelf: Shelf, args: tuple[Any, ...], kwargs: dict[st
         _note_change_of_shared(shelf, inputs, key)
     elif is_live:
         # Each replica looks after its own device, where it may be able to update.
-        for other in [] if _torch.is_replica(resource) else cache_of(resource).shelves():
+        for other in [] if _torch.is_replica(resource) else shelves:
             if other is not shelf:
                 for entry in _edited(other, resource, key):
                     entry.leave_groups()

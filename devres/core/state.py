@@ -1,21 +1,24 @@
 """Which members of a module are its state, and what the rest of devres asks about them."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from logging import Logger
 from numbers import Number
 from pathlib import PurePath
 from types import BuiltinFunctionType, EllipsisType, MethodDescriptorType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from devres import _torch
-from devres._native import Lookup
+from devres._native import Lease, Lookup
 from devres._torch import BUFFERS, MODULES, PARAMETERS
 from devres.core import containers, sources
+from devres.core.containers import ATOMS
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -36,10 +39,8 @@ _NEVER_STATE_IN_RESOURCES = BOOKKEEPING.union(_OPTIONAL_IN_RESOURCES)
 _DERIVED_FROM = ("_orig", "_mask", "_g", "_v", "_u")
 
 
-class Member(NamedTuple):
-    name: str
-    value: Any
-    table: str | None  # the dict of torch's that it belongs in; None for a plain attribute
+# A name, its value, and the dict of torch's that it belongs in: None for a plain attribute.
+Member: TypeAlias = tuple[str, Any, str | None]
 
 
 def is_frozen(module: nn.Module) -> bool:
@@ -55,21 +56,30 @@ def selected_names(module: nn.Module) -> set[str] | None:
     """The only names that can be state, if the module is a resource with `depends_on`."""
     if not isinstance(module, Lookup) or module.depends_on is None:
         return None
-    kind, listed = type(module), (*module.depends_on, *module._always_state)
-    names = {*listed, "depends_on", "shareable", REVISION}
+    attributes, listed = vars(module), (*module.depends_on, *module._always_state)
     # The frozen view shares the class. If an attribute that overrides one of the class's were left
     # out, a build would read the class's value in its place, rather than fail.
-    names.update(name for name in vars(module) if hasattr(kind, name))
-    ours = kind.__mro__[kind.__mro__.index(Lookup) - 1].__mro__
-    for base in set(kind.__mro__).difference(ours):
-        defaults = vars(base).items()
-        names.update(n for n, v in defaults if n[:2] != "__" and not hasattr(v, "__get__"))
-    if vars(module)[_torch.FORWARD_PRE_HOOKS]:
+    defaults, inherited = _names_in_class(type(module))
+    names = {*listed, *defaults, *inherited.intersection(attributes), "depends_on", "shareable"}
+    if attributes[_torch.FORWARD_PRE_HOOKS]:
         derived = _torch.derived_tensors(module).keys() & listed
         names.update(name + suffix for name in derived for suffix in _DERIVED_FROM)
-    if any(nn.utils.parametrize.is_parametrized(module, name) for name in listed):
+    if any(name in dict.get(attributes[MODULES], "parametrizations", ()) for name in listed):
         names.add("parametrizations")
-    return names.difference(optional_names(module), BOOKKEEPING)
+    return names.difference(optional_names(module), BOOKKEEPING) | {REVISION}
+
+
+_class_names: "WeakKeyDictionary[type, tuple[set[str], set[str]]]" = WeakKeyDictionary()
+
+
+def _names_in_class(kind: type) -> tuple[set[str], set[str]]:
+    """The plain values that a resource's class adds to DeviceResource, and all of its names."""
+    if (known := _class_names.get(kind)) is None:
+        ours = kind.__mro__[kind.__mro__.index(Lookup) - 1].__mro__
+        added = (item for base in kind.__mro__ if base not in ours for item in vars(base).items())
+        defaults = {name for name, v in added if name[:2] != "__" and not hasattr(v, "__get__")}
+        known = _class_names[kind] = defaults, set(dir(kind))
+    return known
 
 
 def members(module: nn.Module, is_child: bool = False) -> list[Member]:
@@ -79,24 +89,20 @@ def members(module: nn.Module, is_child: bool = False) -> list[Member]:
         skipped, not_state = _NEVER_STATE_IN_RESOURCES, module._not_state
     else:
         skipped, not_state = _NEVER_STATE, ()
-    former = attributes.get(
-        _torch.FORMER_PARAMETERS, ()
-    )  # torch's replicas have them as attributes
-    found = [
-        Member(name, value, PARAMETERS if name in former else None)
-        for name, value in attributes.items()
-        if name not in skipped and name not in not_state
+    former = attributes.get(_torch.FORMER_PARAMETERS, ())  # plain attributes in torch's replicas
+    found: list[Member] = [
+        (name, attributes[name], PARAMETERS if name in former else None)
+        for name in itertools.filterfalse(skipped.__contains__, attributes)
+        if name not in not_state
     ]
     for table in PARAMETERS, BUFFERS, MODULES:
         if attributes[table]:
-            found += [
-                Member(name, value, table) for name, value in [*dict.items(attributes[table])]
-            ]
+            found += [(name, value, table) for name, value in [*dict.items(attributes[table])]]
     if (selected := selected_names(module)) is not None:
-        found = [member for member in found if member.name in selected]
+        found = [member for member in found if member[0] in selected]
     if is_child:
         hooks = _torch.FORWARD_PRE_HOOKS, _torch.FORWARD_HOOKS
-        found += [Member(name, attributes[name], None) for name in hooks]
+        found += [(name, attributes[name], None) for name in hooks]
     return found
 
 
@@ -119,7 +125,7 @@ def _leaves(value: object, path: str, around: tuple[int, ...] = ()) -> Iterator[
             yield leaf_path, leaf
         elif id(leaf) not in around:
             for name, member, _ in members(leaf, is_child=bool(around)):
-                if type(member) not in containers.ATOMS:
+                if type(member) not in ATOMS:
                     member_path = f"{leaf_path}.{name}" if leaf_path else name
                     yield from _leaves(member, member_path, (*around, id(leaf)))
 
@@ -128,11 +134,12 @@ def state_tensors(resource: nn.Module) -> dict[str, Tensor]:
     """Each live tensor that the resource's plans depend on, as `child.weight` or `gains[0]`."""
     found = {}
     for name, value, _ in members(resource):
-        if isinstance(value, Tensor):
+        kind = type(value)
+        if kind in ATOMS or (kind in (tuple, torch.Size) and ATOMS.issuperset(map(type, value))):
+            continue
+        if issubclass(kind, Tensor):
             found[name] = value
-        elif type(value) not in containers.ATOMS and not (
-            type(value) in (tuple, torch.Size) and containers.ATOMS.issuperset(map(type, value))
-        ):
+        else:
             leaves = _leaves(value, name, (id(resource),))
             found.update((path, leaf) for path, leaf in leaves if isinstance(leaf, Tensor))
     return found
@@ -162,7 +169,7 @@ def may_hide_edits(resource: nn.Module, value: object, is_the_same: bool) -> boo
 _NEVER_EDITED = (
     *(type, ModuleType, BuiltinFunctionType, MethodDescriptorType, EllipsisType, Enum, Number),
     *(str, bytes, range, PurePath, Logger, np.generic, np.dtype, np.ufunc),
-    *(torch.layout, torch.memory_format),
+    *(torch.layout, torch.memory_format, Lease),
     Tensor,  # if not followed it has no values, like the one that FSDP assigns in each step
 )
 
@@ -170,7 +177,7 @@ _NEVER_EDITED = (
 def _may_be_edited(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray):
         return sources.why_unusable(leaf) is not None
-    is_plain = type(leaf) in containers.ATOMS or type(leaf) is object
+    is_plain = type(leaf) in ATOMS or type(leaf) is object
     return not (is_plain or isinstance(leaf, _NEVER_EDITED))
 
 

@@ -166,12 +166,12 @@ class History:
     # Comparisons that cost more than the work between them
 
     def note_comparison(self, key: Key, seconds: float) -> None:
-        self._comparisons.append((time.perf_counter(), seconds))
-        if len(self._comparisons) <= _PATIENCE:
+        (comparisons := self._comparisons).append((time.perf_counter(), seconds))
+        if len(comparisons) <= _PATIENCE:
             return
-        ((start, _), *window), self._comparisons = self._comparisons, []
+        ((start, _), *window), self._comparisons = comparisons, []
         comparing, elapsed = sum(taken for _, taken in window), window[-1][0] - start
-        # A trusted version takes no time, and nor does a loop that is left with nothing else to do.
+        # A trusted version is timed too, and may be half of a loop that does nothing else.
         if comparing < elapsed / 2 or comparing < len(window) * 1e-4:
             return
         largest = max(key.snapshots, key=lambda snapshot: sources.nbytes(snapshot.value))

@@ -265,6 +265,7 @@ def test_a_scipy_matrix_is_followed(layout, kind):
         resource.A.data *= 2
     assert plan_of(resource).solve(np.ones(2))[0] == 0.25
     assert stats_of(resource).plans == 1
+    resource.clear()  # SuperLU frees its memory only on the thread that took it
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")

@@ -80,6 +80,15 @@ def test_a_plan_is_kept_until_the_last_of_its_leases_dies():
     assert plan.destroyed == 1
 
 
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_a_lease_that_a_resource_stores_on_itself_is_not_state(in_dict):
+    resource = Recorder(max_plans=2, saved={})
+    for size in *range(20), 19, 19:
+        with (lease := resource.use("cpu", size)):
+            resource.saved.update(lease=lease) if in_dict else setattr(resource, "lease", lease)
+    assert len(resource.built) == 20 and len(resource.alive) == 3
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", [Recorder, Updater])
 @pytest.mark.parametrize("with_gradients", [True, False])

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import pickle
 import threading
+import weakref
 
 import pytest
 import torch
@@ -219,6 +221,15 @@ def test_an_object_that_goes_by_identity_is_shared_only_by_those_given_it_togeth
     plan = plan_of(first)
     geometry.size = 5
     assert plan_of(Holder(geometry))["size"] == 5 and plan_of(second) is plan
+
+
+def test_a_shared_plan_does_not_keep_the_model_that_built_it():
+    model = nn.Sequential(Shared())
+    model[0].register_forward_hook(model.forward)
+    plan, reference = plan_of(model[0]), weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None and plan_of(Shared()) is plan
 
 
 def test_one_resource_s_default_does_not_lower_another_s_limit():

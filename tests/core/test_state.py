@@ -207,6 +207,15 @@ def test_the_hooks_of_a_child_are_followed(register):
     assert plan_of(resource) == 1
 
 
+def test_a_lease_keeps_a_child_s_hook_with_keywords_after_its_removal():
+    resource = lending(lambda self, device: [self.child(1)])
+    resource.child = nn.Identity()
+    with resource.child.register_forward_hook(lambda m, args, kwargs, y: y + 1, with_kwargs=True):
+        lease = resource.use("cpu")
+    with lease as plan:
+        assert plan == [2]
+
+
 def test_a_hook_on_the_resource_itself_is_not_state():
     resource = Recorder()
     plan = plan_of(resource)
