@@ -3,6 +3,7 @@
 Usage: extension_tests.py FOLDER MARK [PYTEST ARGUMENTS]. MARK is text that only that build holds.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import pytest
 
 folder, mark, *arguments = sys.argv[1:]
 sys.path.insert(0, folder)
+# A test's child process gets the checkout's own build, which a sanitizer would only slow down.
+for variable in "LD_PRELOAD", "PYTHONMALLOC":
+    os.environ.pop(variable, None)
 
 from devres import _native  # noqa: E402
 from devres.nufft import _convolution  # noqa: E402
