@@ -158,6 +158,17 @@ def test_a_wrong_derivative_is_caught(wrong, seen):
     assert seen in only_finding(variant(Phases, derivative=derivative)())
 
 
+def test_a_plain_tensor_attribute_is_varied_too_even_with_gradients_off():
+    op = variant(Matrix, derivative=lambda self, x, matrix: x @ matrix.T)()
+    matrix = op.matrix
+    del op.matrix
+    op.matrix = matrix
+    with torch.no_grad():
+        check_resource(op)
+        type(op).derivative = lambda self, x, matrix: x @ matrix.mH
+        assert "for matrix, it differs" in only_finding(op)
+
+
 def test_keywords_reach_the_calls_and_the_check_of_the_derivative():
     op = variant(Matrix, derivative=lambda self, x, matrix: 2 * x @ matrix.T)()
     matrix, op.matrix = op.matrix, None

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from devres.core import standing_in
+from devres.core import standing_in, state_tensors
 from devres.operator import LinearOperator
 from devres.testing.contract import observation
 from devres.testing.contract.trial import Broken, Trial, promise
@@ -38,7 +38,8 @@ class OperatorTrial(Trial):
                 for call, shape in zip(calls, trial.shapes, strict=False)
             ]
 
-        trial = cls(op, work, (), keywords, places)
+        given = {name: tensor for name, tensor in keywords.items() if tensor is not None}
+        trial = cls(op, work, (), given, places)
         # If it accepts none, the first promise reports the error for torch's usual dtype.
         accepted = [op.dtype] if op.dtype else list(filter(trial._accepts, _DTYPES))
         trial.dtypes = accepted or [torch.float32]
@@ -176,12 +177,13 @@ def has_its_adjoint(trial: OperatorTrial) -> None:
     "Return (dA)·x for the tangents that are passed, in differentiable torch code. Any of the "
     "tensors may come alone, so give each a default of None if there are several.",
 )
+@torch.enable_grad()
 def has_its_derivative(trial: OperatorTrial) -> None:
     op = trial.resource
     if not _defines(op, "derivative"):
         return
     named = inspect.signature(op.derivative).parameters
-    tensors = dict(op.named_parameters()) | dict(op.named_buffers()) | trial.kwargs
+    tensors = state_tensors(op) | trial.kwargs
     learned = [
         name
         for name, tensor in tensors.items()
@@ -192,9 +194,7 @@ def has_its_derivative(trial: OperatorTrial) -> None:
     x = trial.random(op.input_shape, trial.dtypes[0])
 
     def call(changed: dict[str, Tensor]) -> Tensor:
-        values = fixed | changed
-        keywords = {name: values.pop(name) for name in trial.kwargs}
-        return torch.func.functional_call(op, values, (x,), keywords)
+        return standing_in(op, fixed | changed)(x)
 
     for names in [[name] for name in learned] + [learned] * (len(learned) > 1):
         _compare_with_differences(call, {name: fixed[name] for name in names}, op.clear)
