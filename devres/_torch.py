@@ -211,6 +211,10 @@ class ReplicatedModule(nn.Module):
         return replica
 
 
+def parameter_names(module: nn.Module) -> list[str]:
+    return [*module._parameters]
+
+
 def registered_names(module: nn.Module) -> list[str]:
     """Of a module's own parameters and buffers, those that are None included."""
     return [*module._parameters, *module._buffers]
@@ -260,6 +264,14 @@ def forward_mode_enabled() -> AbstractContextManager[object]:
 def is_last_backward() -> bool:
     """Whether a backward pass is running that frees the graph."""
     return not _keeps_graph()
+
+
+def is_awaited(node: object) -> bool:
+    """Whether the running backward pass wants a gradient for this node of the graph."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+    except (RuntimeError, AttributeError):  # as for the very leaves that autograd.grad asks for
+        return True
 
 
 def unpack_hook() -> object | None:

@@ -210,11 +210,13 @@ class _Apply(torch.autograd.Function):
         if grad is None:
             return (None,) * (3 + len(tensors))
         by_data = call.apply(tensors, grad, not ctx.adjoint) if ctx.needs_input_grad[2] else None
-        if x is None:
+        # A pass that asks only for the data's gradient, as a step of an unrolled solver does, needs
+        # no other. Transposing a `derivative` that calls the operator relies on that to end.
+        edges = zip(call.names, ctx.next_functions[1:], strict=True) if x is not None else ()
+        varied = tuple(n for n, (node, _) in edges if node is not None and _torch.is_awaited(node))
+        if not varied:
             return None, None, by_data, *[None] * len(tensors)
 
-        wanted = zip(call.names, ctx.needs_input_grad[3:], strict=True)
-        varied = tuple(name for name, needed in wanted if needed)
         # Re⟨g, Aᴴ x⟩ equals Re⟨x, A g⟩, so one rule serves both directions.
         data = [grad, x] if ctx.adjoint else [x, grad]
         found = dict(zip(varied, call.derive("gradients", varied, data, tensors), strict=True))

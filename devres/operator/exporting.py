@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from devres import _torch
 
-# The class's module and name, the names of the tensors, the dtype, and the other attributes.
-Record: TypeAlias = tuple[str, str, tuple[str, ...], str, str]
+# The class's module and name, the names of the parameters and of the buffers, the dtype, and the
+# other attributes, with None for a tensor.
+Record: TypeAlias = tuple[str, str, tuple[str, ...], tuple[str, ...], str, str]
 
 
 def save(op: Any) -> Record | None:
@@ -25,21 +26,21 @@ def save(op: Any) -> Record | None:
     state = {
         n: value for n, value in op.__getstate__().items() if n not in _torch.MODULE_BOOKKEEPING
     }
-    tensors = [name for name, value in state.items() if isinstance(value, Tensor)]
-    settings = {n: value for n, value in state.items() if n != "dtype" and n not in tensors}
+    settings = {n: None if isinstance(v, Tensor) else v for n, v in state.items() if n != "dtype"}
     try:
         if ast.literal_eval(repr(settings)) != settings:
             return None
     except (ValueError, SyntaxError):
         return None
-    names = (*_torch.registered_names(op), *tensors)
-    return kind.__module__, kind.__qualname__, names, str(op.dtype), repr(settings)
+    parameters = tuple(_torch.parameter_names(op))
+    buffers = tuple(_torch.registered_names(op)[len(parameters) :])
+    return kind.__module__, kind.__qualname__, parameters, buffers, str(op.dtype), repr(settings)
 
 
 @functools.lru_cache(maxsize=64)
 def restore(record: Record) -> nn.Module:
     """An operator whose tensors are None. Each call of the graph brings its own."""
-    module, name, tensors, dtype, settings = record
+    module, name, parameters, buffers, dtype, settings = record
     kind = _find_class(module, name)
     if not (isinstance(kind, type) and issubclass(kind, nn.Module) and hasattr(kind, "matvec")):
         raise RuntimeError(
@@ -49,7 +50,9 @@ def restore(record: Record) -> nn.Module:
     op = kind.__new__(kind)
     state = {**vars(nn.Module()), **ast.literal_eval(settings)}
     op.__setstate__(state | {"dtype": getattr(torch, dtype.removeprefix("torch."), None)})
-    for each in tensors:
+    for each in parameters:
+        op.register_parameter(each, None)
+    for each in buffers:
         op.register_buffer(each, None)
     return op
 

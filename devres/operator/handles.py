@@ -39,9 +39,12 @@ class PlanOwner(_torch.ReplicatedModule):
         self._after_copy()
 
     def _after_copy(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _torch.break_graph(f"A {type(self).__name__} is made. Make it outside the function.")
         vars(self)[HANDLE] = _own_handle(self)
 
 
+@_torch.never_compiled
 def _own_handle(owner: object) -> Tensor:
     handle = handle_for(owner)
     # The deepcopy of a parametrized module bypasses __getstate__, and so meets the handle.

@@ -94,19 +94,28 @@ class LinearMap(ABC):
 def pull_back(
     function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The vector-Jacobian product of `function` at `inputs`.
-
-    With gradients off, whatever else `function` reads must be free of history.
-    """
-    if torch.is_grad_enabled() or _torch.are_transforms_active() or _torch.is_in_forward_mode():
+    """The vector-Jacobian product of `function` at `inputs`, differentiable if gradients are on."""
+    if _torch.are_transforms_active() or _torch.is_in_forward_mode():
         return list(torch.func.vjp(function, *inputs)[1](list(cotangents)))
     # Plain autograd is several times faster, and works beside hooks on saved tensors.
+    records = torch.is_grad_enabled()
     with torch.enable_grad():
-        inputs = [each.detach().requires_grad_() for each in inputs]
+        # Aliases, so that no gradient arrives by way of anything else that `function` reads.
+        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
         pairs = zip(function(*inputs), cotangents, strict=True)
         connected = [(output, cotangent) for output, cotangent in pairs if output.requires_grad]
     if not connected:
         return [torch.zeros_like(each) for each in inputs]
     outputs, cotangents = zip(*connected, strict=True)
-    found = torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
+    found = torch.autograd.grad(
+        outputs, inputs, cotangents, create_graph=records, allow_unused=True
+    )
     return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
+
+
+def push_forward(
+    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """The Jacobian-vector product, as the transpose of `pull_back`: forward mode does not nest."""
+    zeros = [torch.zeros_like(each) for each in function(*inputs)]
+    return pull_back(lambda *cotangents: pull_back(function, inputs, cotangents), zeros, tangents)

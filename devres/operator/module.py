@@ -43,7 +43,7 @@ class LinearOperator(PlanOwner, DeviceResource[Plan]):
     batched: bool = False
 
     _always_state = ("input_shape", "output_shape", "dtype", "arrays", "batched")
-    _not_state = (HANDLE, "_tensor_attributes")
+    _not_state = (HANDLE, "_tensor_attributes", "forward", "adjoint")
     _tensor_attributes: tuple[str, ...] = ()  # the names that were assigned a plain tensor
 
     def __init__(

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import math
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -12,11 +14,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from devres import _torch
-from devres.core import devices, frozen_inputs, standing_in, state_tensors, view_of
+from devres.core import devices, frozen_inputs, identity_paths, standing_in, state_tensors, view_of
 from devres.operator import exporting
-from devres.operator.linear_map import Frozen, FrozenCall, LinearMap, Tensors, pull_back
+from devres.operator.linear_map import (
+    Frozen,
+    FrozenCall,
+    LinearMap,
+    Tensors,
+    pull_back,
+    push_forward,
+)
 
 # For the `self` of each running `derivative`, by its id: the device, and the call to repeat.
 _under_derivative: dict[int, tuple[torch.device, Callable[[Tensor, bool], Tensor]]] = {}
@@ -25,6 +35,7 @@ _under_derivative: dict[int, tuple[torch.device, Callable[[Tensor, bool], Tensor
 # stops them, since autograd moves to a new thread whenever it is nested deeply.
 _depth = ContextVar("depth", default=0)
 _MOST_NESTED = 16
+_inspected: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # frozen views, one for each plan
 
 
 @dataclass(frozen=True)
@@ -65,12 +76,16 @@ class UserMap(LinearMap):
         source = call.frozen.view if isinstance(call.frozen, _FrozenOperator) else call.owner
         op = standing_in(source, {name: each.to(x.device) for name, each in call.tensors.items()})
         _torch.drop_hooks(op)  # such as FSDP's, which must not fire again during backward
-        given = {name: each.to(x.device) for name, each in self._arguments(op, call, tangents)}
+        given = {name: each.to(x.device) for name, each in tangents.items()}
+        given = self._arguments(op, given)
         _under_derivative[id(op)] = x.device, call.apply
+        # Here `self` is A itself, whatever a subclass wraps around `forward` and `adjoint`.
+        vars(op)["forward"] = lambda x, /, **tensors: op._call(x, tensors, False)
+        vars(op)["adjoint"] = lambda y, /, **tensors: op._call(y, tensors, True)
         try:
             result = op.derivative(x, **given)
         finally:
-            del _under_derivative[id(op)]
+            del _under_derivative[id(op)], vars(op)["forward"], vars(op)["adjoint"]
         shape = tuple(self.result_shape(x, call.tensors, False))
         if not isinstance(result, Tensor):
             raise TypeError(
@@ -110,8 +125,10 @@ class UserMap(LinearMap):
             )
         return dict(zip(names, found, strict=True))
 
-    def _arguments(self, op: Any, call: FrozenCall, tangents: Tensors) -> list[tuple[str, Tensor]]:
+    def _arguments(self, op: Any, tangents: Tensors) -> Tensors:
         required, takes = _signature(type(op).derivative)
+        if parametrize.is_parametrized(op):
+            tangents = _through_parametrizations(op, tangents)
         for name in tangents:
             if takes is not None and name not in takes:
                 parameter = name if name.isidentifier() else "**tangents"
@@ -121,8 +138,10 @@ class UserMap(LinearMap):
                     " returning (dA)·x. Or, if it is fixed, detach it or set requires_grad=False; "
                     "if the plan does not read it, leave it out of depends_on."
                 )
-        fixed = [name for name in required if name not in tangents and name in call.tensors]
-        return [*tangents.items(), *((n, torch.zeros_like(call.tensors[n])) for n in fixed)]
+        fixed = {name: getattr(op, name, None) for name in required if name not in tangents}
+        return tangents | {
+            n: torch.zeros_like(t) for n, t in fixed.items() if isinstance(t, Tensor)
+        }
 
     def _check_are_passed(self, own: Tensors, passed: Tensors) -> None:
         for name, tensor in own.items():
@@ -137,6 +156,36 @@ def call_under_derivative(op: object, x: Tensor) -> Callable[[Tensor, bool], Ten
     """Within `derivative`, `self(x)` repeats the call being differentiated, and needs no lookup."""
     device, apply = _under_derivative.get(id(op), (None, None))
     return apply if device is not None and device == x.device else None
+
+
+def _through_parametrizations(op: Any, tangents: Tensors) -> Tensors:
+    """Replace the tangents of what computes a parametrized tensor with that tensor's own."""
+    own = state_tensors(op)
+    for name in op.parametrizations:
+        if paths := [path for path in tangents if path.startswith(f"parametrizations.{name}.")]:
+
+            def compute(
+                *values: Tensor, name: str = name, paths: list[str] = paths
+            ) -> list[Tensor]:
+                twin = standing_in(op, dict(zip(paths, values, strict=True)))
+                return [twin.parametrizations[name]()]
+
+            given = [tangents.pop(path) for path in paths]
+            (tangents[name],) = push_forward(compute, [own[path] for path in paths], given)
+    return tangents
+
+
+def _warn_of_hidden_tensors(op: Any) -> None:
+    for path, holder in identity_paths(op).items():
+        for name, value in getattr(holder, "__dict__", {}).items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                warnings.warn(
+                    f"{type(op).__name__}: `{path}.{name}` requires grad, but lies in an object "
+                    "that devres cannot follow, so it gets no gradient from the operator and its "
+                    "edits are not noticed. Make that object a dataclass or an nn.Module.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
 
 @functools.lru_cache(maxsize=256)
@@ -170,10 +219,14 @@ class _FrozenOperator(Frozen):
             )
         try:
             with self.lease as plan:
+                op = view_of(self.lease)
+                if op not in _inspected:
+                    _warn_of_hidden_tensors(op)
+                    _inspected.add(op)
                 if x.is_cpu and not _torch.is_autocast_on():
-                    return _run(view_of(self.lease), plan, x, adjoint)
+                    return _run(op, plan, x, adjoint)
                 with devices.made_current(x.device), _torch.autocast_off():
-                    return _run(view_of(self.lease), plan, x, adjoint)
+                    return _run(op, plan, x, adjoint)
         except (AttributeError, TypeError) as error:
             for name in _torch.registered_names(self.view) if "NoneType" in str(error) else ():
                 if getattr(self.view, name) is None:

@@ -7,6 +7,7 @@ from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from devres import LinearOperator
 from tests.operator.operators import (
     BatchedSines,
     Sines,
@@ -265,3 +266,77 @@ def test_a_child_s_parameter_arrives_under_its_dotted_name():
     op.layer = nn.Linear(4, 3, bias=False).double()
     x = data_for(op, 2)
     assert_close(gradients(op(x), op.layer.weight), gradients(op.layer(x), op.layer.weight))
+
+
+def test_derivative_sees_the_map_itself_and_not_what_a_subclass_wraps_around_it():
+    class Shifted(Solve):
+        def forward(self, x):
+            return 2 * super().forward(x) + 1
+
+    op = make(Shifted, learned=True)
+    x = data_for(op)
+    assert_close(gradients(op(x), op.values), gradients(2 * op.dense() @ x + 1, op.values))
+
+
+def test_a_checkpointed_step_may_take_a_gradient_itself():
+    op = make(Solve, learned=True)
+    x = data_for(op).requires_grad_()
+
+    def step(apply, x):
+        return x - sum(torch.autograd.grad(apply(x).square().sum(), x, create_graph=True))
+
+    result = checkpoint(step, op, x, use_reentrant=False)
+    assert_close(gradients(result, op.values), gradients(step(op.dense().mv, x), op.values))
+
+
+def test_second_derivatives_under_hooks_on_saved_tensors():
+    op = make(Solve, learned=True)
+    x = data_for(op)
+
+    def second(result):
+        (first,) = torch.autograd.grad(result.square().sum(), op.values, create_graph=True)
+        return gradients(first, op.values)
+
+    with torch.autograd.graph.save_on_cpu():
+        assert_close(second(op(x)), second(op.dense() @ x))
+
+
+def test_the_data_s_gradient_alone_needs_no_derivative():
+    op = make(type("Fixed", (Sines,), {"derivative": LinearOperator.derivative}), learned=True)
+    x = data_for(op).requires_grad_()
+    assert_close(gradients(op(x), x), gradients(op.dense() @ x, x))
+
+
+def test_a_parametrized_tensor_in_both_modes():
+    class Gained(BatchedSines):
+        def build(self, device):
+            return self.gain * self.dense()
+
+        def derivative(self, x, gain):
+            return x @ (gain * self.dense()).T
+
+    op = make(Gained)
+    op.gain, x = nn.Parameter(tensor(3, 4, seed=2)), data_for(op)
+    nn.utils.parametrize.register_parametrization(op, "gain", nn.Softplus())
+    raw = op.parametrizations.gain.original
+
+    def function(raw):
+        return func.functional_call(op, {"parametrizations.gain.original": raw}, x)
+
+    def reference(raw):
+        return (nn.functional.softplus(raw) * op.dense()) @ x
+
+    assert_close(gradients(op(x), raw), gradients(reference(raw), raw))
+    assert_close(func.hessian(function)(raw), func.hessian(reference)(raw))
+    assert_close(func.jacfwd(function)(raw), func.jacfwd(reference)(raw))
+
+
+def test_a_learned_tensor_that_cannot_be_followed_is_named():
+    class Geometry:
+        def __init__(self):
+            self.angles = torch.ones(3, requires_grad=True)
+
+    op = make(Sines)
+    op.geometry = Geometry()
+    with pytest.warns(RuntimeWarning, match=r"Sines: `geometry.angles` requires grad"):
+        op(data_for(op))

@@ -198,6 +198,26 @@ def test_any_batch_size_and_complex_data_by_parts():
     assert counter.frame_count == 1
 
 
+def test_operators_may_be_made_within_a_compiled_function():
+    def function(values, x):
+        return Sines(values)(x), devres.nufft.Nufft(x, 4, unit="radians")(x)
+
+    inputs = tensor(3, 4), tensor(4)
+    assert_close(torch.compile(function, backend="eager")(*inputs), function(*inputs))
+
+
+class Summed(BatchedSines):
+    def build(self, device):
+        return sum(self.parameters())
+
+
+def test_an_exported_operator_still_tells_parameters_from_buffers():
+    op = make(Summed, learned=True)
+    op.register_buffer("other", tensor(3, 4, seed=1))
+    x = data_for(op)
+    assert_close(torch.export.export(op, (x,)).module()(x), op.values @ x)
+
+
 def test_an_assignment_within_a_compiled_function_takes_effect():
     def function(x):
         op.scale = 2.0

@@ -335,9 +335,7 @@ DERIVATIVES = {
 
 
 @pytest.mark.parametrize("fault", DERIVATIVES)
-@pytest.mark.parametrize(
-    "transform", [func.jacrev, func.jacfwd, jacobian]
-)
+@pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd, jacobian])
 def test_a_missing_or_malformed_derivative_is_named(fault, transform):
     derivative, message = DERIVATIVES[fault]
     op = make(type("Faulty", (Sines,), {"derivative": derivative}))
