@@ -293,15 +293,11 @@ def leaves(value: object, path: str, inside: tuple[int, ...] = ()) -> Iterator[t
         yield path, value
     elif id(value) not in inside:
         contents = form.contents(value)
+        skipped = unfollowed_keys(value, contents)
+        if "__dict__" in skipped if isinstance(value, types.FunctionType) else skipped:
+            yield path, value  # as it has parts that are not followed
         if ATOMS.issuperset(map(type, contents.values())):
             return
-        skipped = unfollowed_keys(value, contents)
-        if isinstance(value, types.FunctionType):
-            has_unfollowed = "__dict__" in skipped
-        else:
-            has_unfollowed = any(type(contents[key]) not in ATOMS for key in skipped)
-        if has_unfollowed:
-            yield path, value
         for key, part in contents.items():
             if key not in skipped and type(part) not in ATOMS:
                 yield from leaves(part, path_to(path, type(value), form, key), (*inside, id(value)))

@@ -61,6 +61,7 @@ def _bound_by(value: object, seen: set[int]) -> Iterator[object]:
 class FactoryResource(DeviceResource):
     """Pickles name this class, `Callback` and their attributes, so those must stay as they are."""
 
+    _always_state = ("factory",)
     _max_plans_name = "the max_plans of what devres.resource returned"
 
     def __init__(

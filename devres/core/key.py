@@ -217,6 +217,7 @@ class _Freezer:
         self.name, self.device, self.shelves = type(resource).__name__, device, shelves
         self.is_shared = resource.scope == "process"
         self.modules: list[nn.Module] = []  # around the present value; none for an argument
+        self.visits = state.Visits()
         self.inside: set[int] = set()  # the values being taken apart
         self.snapshots: dict[Snapshot, str] = {}
 
@@ -307,9 +308,12 @@ class _Freezer:
         for distance, ancestor in enumerate(reversed(self.modules)):
             if module is ancestor:
                 return Ancestor(distance)
-        if not state.is_followed(module):
-            if place == _Place.CONTAINED:
-                return Value(module, None)
+        is_followed = state.is_followed(module)
+        if place == _Place.CONTAINED and not (
+            is_followed and self.visits.allow(module, len(self.modules))
+        ):
+            return Value(module, None)
+        if not is_followed:
             raise TypeError(
                 f"{self.name}: {path} is a script module, whose state cannot be followed. Keep it "
                 "outside the resource, and pass the tensors that the plan needs to use()."

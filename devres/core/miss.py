@@ -347,8 +347,8 @@ def _fill(entry: Entry, inputs: Inputs, stream: torch.Stream | None) -> None:
     if is_logged:
         logger.debug("%s %s in %.3f s", "updated" if updated else "built", str(entry), seconds)
     if last_used_before is None:
-        if shelf.max_plans.load >= shelf.max_plans.allowed:
-            shelf.history.note_newcomer(neighbour, entry.key)
+        is_full = shelf.max_plans.load >= shelf.max_plans.allowed
+        shelf.history.note_newcomer(neighbour, entry.key, is_full)
     elif not _keep_recurring(entry, last_used_before):
         shelf.history.note_comeback(neighbour, entry.key)
     cache.enforce_limits(shelf)

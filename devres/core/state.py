@@ -1,5 +1,6 @@
 """Which members of a module are its state, and what the rest of devres asks about them."""
 
+import collections
 import itertools
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -118,16 +119,31 @@ def is_followed(module: nn.Module) -> bool:
     return issubclass(type(module), nn.Module) and isinstance(vars(module).get(PARAMETERS), dict)
 
 
-def _leaves(value: object, path: str, around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+class Visits(collections.Counter[int]):
+    """Ends the walk through modules that keep lists of each other, whose paths are countless.
+
+    A module's state counts where it is first met. Where the walk is cut off, it goes by identity.
+    """
+
+    def allow(self, module: nn.Module, depth: int) -> bool:
+        self[id(module)] += depth < 32
+        return depth < 32 and self[id(module)] <= 3
+
+
+def _leaves(
+    value: object, path: str, around: tuple[int, ...] = (), visits: Visits | None = None
+) -> Iterator[tuple[str, object]]:
     """As `containers.leaves`, but going on through modules."""
     for leaf_path, leaf in containers.leaves(value, path):
         if not isinstance(leaf, nn.Module) or not is_followed(leaf):
             yield leaf_path, leaf
-        elif id(leaf) not in around:
+            continue
+        visits = Visits() if visits is None else visits
+        if id(leaf) not in around and (leaf is value or visits.allow(leaf, len(around))):
             for name, member, _ in members(leaf, is_child=bool(around)):
                 if type(member) not in ATOMS:
                     member_path = f"{leaf_path}.{name}" if leaf_path else name
-                    yield from _leaves(member, member_path, (*around, id(leaf)))
+                    yield from _leaves(member, member_path, (*around, id(leaf)), visits)
 
 
 def state_tensors(resource: nn.Module) -> dict[str, Tensor]:

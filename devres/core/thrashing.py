@@ -36,6 +36,8 @@ class History:
         self.reads: Reads | None = None  # kept only while an edit is under suspicion
         self._max_plans_name = resource._max_plans_name or f"{self.name}.max_plans"
         self._expects_edits = resource._expects_edits
+        self._always_read = resource._always_state
+        self._is_shared = resource.scope == "process"
         self._can_update = not getattr(resource.update, "does_nothing", False)
         self._warned = warned  # the topics, for all of the resource's devices
         self._evictions: dict[int, _Eviction] = {}  # by fingerprint
@@ -101,9 +103,11 @@ class History:
 
     # Plans that are never asked for again
 
-    def note_newcomer(self, neighbour: Key, key: Key) -> None:
+    def note_newcomer(self, neighbour: Key, key: Key, is_full: bool) -> None:
         """New values need new plans, but a new object that goes by identity may be a slip."""
-        if "rebuilding" in self._warned or not any(map(_has_identity, _arguments(key))):
+        if "rebuilding" in self._warned:
+            return
+        if not (self._is_shared or (is_full and any(map(_has_identity, _arguments(key))))):
             return
         changes = _differences(neighbour, key)
         if changes and all(map(_has_identity, changes.values())) and self._count(changes):
@@ -111,8 +115,8 @@ class History:
                 "rebuilding",
                 f"{self.name} keeps rebuilding its plan on {self.device}, because "
                 f"{_listed([*changes])} is another object each time, and is compared by identity. "
-                "Pass the same object again, or its settings as a tuple, dict or dataclass. If the "
-                f"objects do recur, raise {self._max_plans_name}.",
+                "Keep its settings in a tuple, dict or dataclass instead, or use the same object "
+                f"again. If the objects do recur, raise {self._max_plans_name}.",
             )
 
     def note_edit(self, old: Key, new: Key) -> None:
@@ -136,17 +140,23 @@ class History:
         if not is_due:
             return
         reads, self.reads = self.reads or {}, None
-        # Only the use of a parameter, buffer or child can be seen. The rest counts as read.
-        read = [path for path in changes if reads.get(_member_of(path), True)]
         self._causes.clear()
-        # Training has to rebuild. But a module in a list is often an owner, hidden from torch.
-        if any(getattr(changes[p], "is_learned", False) and "]." not in p for p in read):
-            return
+        # Only the use of a parameter, buffer or child can be seen. Any other may have been read.
+        read = [path for path in changes if reads.get(_member_of(path), True)]
+        if any(self._is_trained(path, changes[path], reads) for path in read):
+            return  # training has to rebuild
         self._warn(
             "rebuilding",
             f"{self.name} keeps rebuilding its plan on {self.device}, because "
             f"{_listed(read or [*changes])} keeps changing. {self._cure(read, only_sources)}",
         )
+
+    def _is_trained(self, path: str, node: Node | None, reads: Reads) -> bool:
+        """Whether it is a learned tensor that a build surely reads."""
+        member = _member_of(path)
+        is_seen = member in reads and "[" not in path  # not, say, what a child's hook is bound to
+        is_read = is_seen or member in self._always_read or not path.startswith("self")
+        return is_read and isinstance(node, Snapshot) and node.is_learned
 
     def _count(self, changes: dict[str, Node | None]) -> bool:
         members = set(map(_member_of, changes))
@@ -226,7 +236,7 @@ def _differences(old: Key, new: Key) -> dict[str, Node | None]:
             if not is_revision:
                 found[path] = after.get(path)
             elif isinstance(name := after.get(f"{holder}{state.REVISION}[0]"), Value):
-                found[f"{holder}{name.value}"] = None
+                found[f"{holder}{name.value}"] = after.get(f"{holder}{name.value}")
     return found
 
 

@@ -209,6 +209,26 @@ def test_a_web_of_references_or_a_long_chain_goes_by_identity():
         resource.use("cpu", web)
 
 
+def test_modules_that_keep_lists_of_each_other_are_followed():
+    layers = [nn.LeakyReLU() for _ in range(24)]
+    for layer in layers:
+        layer.peers = layers
+    resource = lending(lambda self, device: [self.layers[-1].negative_slope])
+    resource.layers = nn.ModuleList(layers)
+    assert plan_of(resource) is plan_of(resource)
+    layers[-1].negative_slope = 0.5
+    assert plan_of(resource) == [0.5]
+
+
+def test_a_setting_that_another_resource_s_build_changed_is_seen_once_assigned_again():
+    writer = lending(lambda self, device: [self.options.update(n=8)])
+    reader = lending(lambda self, device: [self.options["n"]])
+    writer.options = reader.options = options = {"n": 4}
+    plan_of(reader), plan_of(writer)
+    reader.options = options
+    assert plan_of(reader) == [8]
+
+
 def test_a_tuple_subclass_keeps_its_constructor_s_work_and_its_attributes():
     class Range(tuple):
         def __new__(cls, low, high):
@@ -411,7 +431,7 @@ def test_a_build_may_log_count_and_memoise_on_self(devices):
     resource.log.clear()
     del resource.options["table", 2]
     assert plan_of(resource, "cpu", 2) is plans[1] and not resource.log
-    assert set(identity_paths(resource)) == {"log", "seen", "count", "options"}
+    assert set(identity_paths(resource)) == {"log", "seen", "count", "options", "notes"}
 
     resource.clear()
     assert sorted(resource.freed) == [1, 1, 2, 2] and resource.options["freed"] == 4

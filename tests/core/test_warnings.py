@@ -78,6 +78,25 @@ def test_a_list_that_grows_outside_the_build():
     assert "because self.losses keeps changing" in message and "depends_on" in message
 
 
+def test_a_learned_value_in_a_dict_whose_use_cannot_be_seen():
+    resource, step = Unrolled(), nn.Parameter(torch.ones(1))
+    resource.options["step"] = step
+    message = only_warning(lambda _: (step.data.add_(1), plan_of(resource)))
+    assert "self.options['step'] keeps changing. If build() does not read that" in message
+
+
+def test_tasks_whose_resources_cannot_share_for_an_object_that_goes_by_identity():
+    class Task(Unrolled):
+        scope = "process"
+
+        def __init__(self, _):
+            super().__init__()
+            self.net, self.generator = None, np.random.default_rng(0)
+
+    message = only_warning(lambda number: plan_of(Task(number)))
+    assert "self.generator is another object each time" in message
+
+
 def test_an_owner_that_is_kept_in_a_list():
     owner = nn.Linear(1, 1)
     owner.plan = Unrolled()
@@ -127,7 +146,9 @@ def test_a_cycle_over_many_plans(period, remembered, monkeypatch):
 def test_expected_rebuilding_is_quiet(devices):
     trajectory, updating, passed = Unrolled(), Updater(torch.ones(2)), Unrolled()
     replicated, points = Unrolled().to(devices[0]), nn.Parameter(torch.ones(2))
+    closing_over = devres.resource(lambda device: 2 * points)
     for number in range(40):
+        plan_of(closing_over)
         edit_and_use(trajectory, "points", "step")(number)
         edit_and_use(updating, "source")(number)
         points.data.add_(1)
