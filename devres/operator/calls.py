@@ -111,8 +111,8 @@ class Call:
         if self.frozen is not None:
             for name, snapshot in self.frozen.tensors().items():
                 live, tensors[name] = tensors.get(name), snapshot.detach()
-                if live is not None:  # the difference is zero, and lends the snapshot a history
-                    tensors[name] = tensors[name] + (live - live.detach()).to(snapshot.device)
+                if live is not None:
+                    tensors[name] = _WithHistory.apply(tensors[name], live.to(snapshot.device))
 
         def apply(x: Tensor, adjoint: bool, **unfrozen: Tensor) -> Tensor:
             return self.apply([unfrozen.get(n, tensors[n]) for n in self.names], x, adjoint)
@@ -296,6 +296,28 @@ class _ApplyUnderTransforms(_Apply):
             # Each item has its own plan, unless the call has one and only `unfrozen` tensors vary.
             results.append((call if call.is_frozen else call.anew()).apply(own, item, adjoint))
         return torch.stack(results), 0
+
+
+class _WithHistory(torch.autograd.Function):
+    """The values of a snapshot, with the derivatives of the tensor that it was taken from."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Tensor) -> Tensor:
+        return inputs[0].clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, grads[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return tangents[1]
 
 
 def _item(tensor: Tensor, axis: int | None, index: int) -> Tensor:

@@ -165,7 +165,7 @@ def test_no_later_edit_changes_a_second_derivative():
         return gradients(first, op.values)
 
     result, expected = op(x), second(op.dense() @ x)
-    op.values.detach().mul_(2)
+    op.values.detach().mul_(torch.inf)
     assert_close(second(result), expected)
 
 
