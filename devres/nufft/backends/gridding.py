@@ -16,7 +16,8 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 MAX_CELLS = 2**31 - 1  # so that 32 bits number them
-OVERSAMPLINGS = (1.25, 1.5, 2.0, 2.5)
+# Each of these makes a power of two into a length with no prime factor above 5.
+OVERSAMPLINGS = (1.25, 1.5, 27 / 16, 2.0, 2.5)
 _WIDTHS = range(2, 17)
 # The FFTs and copies for one cell take as long as this many entries of the interpolation matrix.
 _ENTRIES_PER_CELL = 24
