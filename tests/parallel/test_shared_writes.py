@@ -1,6 +1,7 @@
 """Replicas that store results where the others can read them draw a warning."""
 
 import collections
+import dataclasses
 import threading
 import types
 import warnings
@@ -13,6 +14,11 @@ import devres
 from tests.parallel.pool_modules import PATIENCE
 
 
+@dataclasses.dataclass(slots=True)
+class Output:
+    value: torch.Tensor
+
+
 class Features(nn.Module):
     """A hook calls `store(self, output)`, and all replicas have done so before any goes on."""
 
@@ -21,8 +27,9 @@ class Features(nn.Module):
         self.layer, self.fetch = nn.Identity(), fetch
         self.features, self.state, self.slots, self.log = {}, types.SimpleNamespace(), [0] * 3, []
         self.groups, self.recent = collections.defaultdict(list), collections.deque(maxlen=2)
+        self.latest, self.workspace = collections.deque(maxlen=1), torch.zeros(1)
         self.both = threading.Barrier(2)
-        self.layer.register_forward_hook(lambda _, __, output: store(self, output) and None)
+        self.layer.register_forward_hook(lambda _, __, output: (store(self, output), None)[1])
 
     def forward(self, x):
         output = self.layer(x)
@@ -52,6 +59,12 @@ def run(request, devices):
     [
         (lambda self, y: self.features.update(a=y), r"features\['a'\]"),
         (lambda self, y: self.features.update(a=(y.cpu().numpy(), 1)), r"features\['a'\]"),
+        (lambda self, y: self.features.update(a={"out": y}), r"features\['a'\]"),
+        (lambda self, y: self.features.update(a=y.max(0)), r"features\['a'\]"),
+        (lambda self, y: self.features.update(a=Output(y)), r"features\['a'\]"),
+        (lambda self, y: self.features.setdefault("x", {}).update(a=y), r"features\['x'\]"),
+        (lambda self, y: self.latest.append(y), r"latest\[-1\]"),
+        (lambda self, y: self.workspace.copy_(y), "workspace, but all replicas share this Tensor"),
         (lambda self, y: setattr(self.state, "last", y), r"state\.last"),
         (lambda self, y: self.slots.__setitem__(2, y), r"slots\[2\]"),
         (lambda self, y: self.slots.__setitem__(2, y.item()), r"slots\[2\]"),
@@ -77,6 +90,10 @@ def test_an_entry_under_a_number_is_named_once_when_it_is_overwritten(devices):
         (lambda self, y: self.log.append(y), lambda self: len(self.log)),
         (lambda self, y: self.groups["a"].append(y), lambda self: len(self.groups["a"])),
         (lambda self, y: self.features.update({int(y): y}), lambda self: len(self.features)),
+        (
+            lambda self, y: self.features.setdefault("x", {}).update({int(y): y}),
+            lambda self: len(self.features["x"]),
+        ),
         (lambda self, y: self.recent.append(y), lambda self: 3 * len(self.recent)),
     ],
 )

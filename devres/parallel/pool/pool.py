@@ -60,7 +60,7 @@ class Pool:
     def map(self, batches: Iterable[Any], progress: bool | None = None) -> Iterator[Any]:
         """The module's result for each batch: lazily, in order and without gradients.
 
-        The module's state, and the autocast and inference modes, are taken as they are now. A
+        Parameters, buffers, and the autocast and inference modes are taken as they are now. A
         tuple or list is passed as arguments, a dict as keywords, anything else as it is. A batch
         that fails raises in its turn. With ranks, every rank must loop over the iterator: rank 0
         gets all the results, and the others none.

@@ -5,22 +5,27 @@ forward may read what another replica wrote. Copying the dict would be no cure: 
 finding the results in the original. So shared objects are compared with what they held before.
 """
 
+import dataclasses
 import gc
 import threading
 import warnings
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from operator import is_
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from devres.parallel.replicas.layouts import Attributes, instance_dict
+from devres.parallel.replicas import _torch
+from devres.parallel.replicas.layouts import Attributes, instance_dict, layout_of
 from devres.parallel.replicas.search import Node, References, attribute_name, item_name, keeps_plans
 
 # Anything longer is a table or a log, and comparing it after each batch would take too long.
 _LONGEST = 256
+_DEEPEST_RESULT = 4
 
 
 class SharedWrites:
@@ -32,10 +37,16 @@ class SharedWrites:
         self._references, self._warned = references, warned
         self._distinct_devices = devices if len(set(devices)) == len(devices) else ()
         shared = references.nodes.keys() - references.leading - references.root_paths.keys()
-        self._remember([references.nodes[key] for key in shared] if len(devices) > 1 else [])
+        nodes = [references.nodes[key] for key in shared] if len(devices) > 1 else []
+        tensors = [node for node in nodes if issubclass(type(node.obj), torch.Tensor)]
+        self._writes = [(node, _torch.count_writes(node.obj)) for node in tensors]
+        self._remember(nodes)
 
     def warn(self) -> None:
         """Name each object in which a result has been stored since the last call."""
+        for node, count in self._writes:
+            if _torch.count_writes(node.obj) != count:
+                self._warn_of(node, "")
         now = gc.get_referents(*self._holders)
         if len(now) == len(self._held) and all(map(is_, now, self._held)):
             return
@@ -43,8 +54,10 @@ class SharedWrites:
         self._remember([node for node, _ in self._watched])
         for key, (items, attributes) in self._entries.items():
             old_items, old_attributes = earlier[key]
-            places = [item_name(k) for k in self._contested(old_items, items, float)]
-            places += [f".{attribute_name(n)}" for n in self._contested(old_attributes, attributes)]
+            places = [item_name(k) for k in self._contested(old_items, items, True)]
+            places += [
+                f".{attribute_name(n)}" for n in self._contested(old_attributes, attributes, False)
+            ]
             if places:
                 self._warn_of(self._references.nodes[key], places[0])
 
@@ -54,7 +67,7 @@ class SharedWrites:
         self._holders: list[object] = []
         for node in nodes:
             obj, layout = node.obj, node.layout
-            base: Any = next((each for each in (dict, list) if issubclass(type(obj), each)), None)
+            base: Any = _container_class(obj)
             if base.__len__(obj) <= _LONGEST if base else layout.has_dict or layout.fields:
                 self._holders += [obj, instance_dict(obj)] if layout.has_dict else [obj]
                 self._watched.append((node, base))
@@ -64,7 +77,7 @@ class SharedWrites:
             for node, base in self._watched
         }
 
-    def _contested(self, old: Attributes, new: Attributes, *also: type) -> list[object]:
+    def _contested(self, old: Attributes, new: Attributes, floats: bool) -> list[object]:
         """The keys under which one replica may find another's result.
 
         A new entry under a number is how results are collected, so it counts only once it is
@@ -74,13 +87,34 @@ class SharedWrites:
             key
             for key, value in new.items()
             if value is not old.get(key)
-            and (
-                _holds_result(value, (tuple, list), also)
-                if key in old
-                else isinstance(key, str) and _holds_result(value, (tuple,), ())
-            )
+            and (key in old or isinstance(key, str))
             and not self._tells_replicas_apart(key, value)
+            and (
+                (floats and key in old and type(value) is float)
+                or self._is_result(value, key in old)
+            )
         ]
+
+    def _is_result(self, value: Any, overwrites: bool, depth: int = _DEEPEST_RESULT) -> bool:
+        """Whether it holds data. A new list, or a new dict keyed by numbers, may only collect."""
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return True
+        if isinstance(value, Mapping):
+            parts = [
+                part
+                for key, part in list(value.items())
+                if (overwrites or isinstance(key, str))
+                and not self._tells_replicas_apart(key, part)
+            ]
+        elif isinstance(value, tuple) or (overwrites and isinstance(value, list)):
+            parts = list(value)
+        elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+            parts = list(layout_of(type(value)).read(value).values())
+        else:
+            return False
+        return depth > 0 and any(
+            self._is_result(p, overwrites, depth - 1) for p in parts[:_LONGEST]
+        )
 
     def _tells_replicas_apart(self, key: object, value: object) -> bool:
         if isinstance(key, tuple):
@@ -110,12 +144,15 @@ class SharedWrites:
         )
 
 
+def _container_class(obj: object) -> type | None:
+    if type(obj) is deque:  # A longer one collects, and its entries shift as it does.
+        return deque if obj.maxlen == 1 else None
+    return next((base for base in (dict, list) if issubclass(type(obj), base)), None)
+
+
 def _items(obj: Any, base: type | None) -> Attributes:
     if base is None:
         return {}
+    if base is deque:
+        return {-1: next(iter(obj.copy()), None)}
     return dict(list(dict.items(obj)) if base is dict else enumerate(list.copy(obj)))
-
-
-def _holds_result(value: Any, containers: tuple[type, ...], also: tuple[type, ...]) -> bool:
-    values = value if type(value) in containers else (value,)
-    return any(isinstance(each, (torch.Tensor, np.ndarray, *also)) for each in values)
