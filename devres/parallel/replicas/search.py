@@ -173,14 +173,20 @@ class References:
         seen: set[int] = set()
         for _ in range(_DEEPEST_PLAIN_DATA):
             count += len(values)
-            searched = set(filter(self._layouts.__getitem__, set(map(type, values))))
+            searched = self._searched_classes(values)
             if not searched:
                 self._known_plain |= seen
                 return count
             if not all(issubclass(cls, _TRANSPARENT) for cls in searched):
                 return None
-            # Data may be shared or circular, so no container is opened twice.
             containers = list(compress(values, map(searched.__contains__, map(type, values))))
+            # Short rows of atoms, as in most tables, are cheaper to read than to keep track of.
+            if searched <= {list, tuple} and sum(map(len, containers)) <= 8 * len(containers):
+                inside = gc.get_referents(*containers)
+                if not self._searched_classes(inside):
+                    self._known_plain |= seen
+                    return count + len(inside)
+            # Other data may be shared or circular, so no container is opened twice.
             by_id = dict(zip(map(id, containers), containers, strict=True))
             if not self.nodes.keys().isdisjoint(by_id.keys()):
                 return None
@@ -188,6 +194,9 @@ class References:
             values = gc.get_referents(*compress(by_id.values(), map(unseen.__contains__, by_id)))
             seen |= unseen
         return None
+
+    def _searched_classes(self, values: Parts) -> set[type]:
+        return set(filter(self._layouts.__getitem__, set(map(type, values))))
 
     def ancestry(self, key: int) -> list[Node]:
         """The nodes on the shortest way from a root down to this one."""
