@@ -35,6 +35,9 @@ struct Lease {
   void release_hidden() { holds.free(); }
 };
 
+// Most leases die before the next is made, so one is kept back from the allocator.
+Lease* spare = nullptr;
+
 bool hold(Lease* lease, Entry* entry) {
   if (!lease->holds.push({entry, PyThread_get_thread_ident(), nullptr})) return false;
   Py_INCREF(object(entry));
@@ -222,7 +225,9 @@ void destroy(PyObject* self) {
     SavedError saved;
     if (!stop_keeping(std::exchange(lease->kept, nullptr))) PyErr_WriteUnraisable(lease_type);
   }
-  dealloc<Lease>(self);
+  if (spare || lease->holds.heap) return dealloc<Lease>(self);
+  Ref shelf(object(lease->shelf)), key(lease->key), type(object(Py_TYPE(self)));
+  spare = lease;
 }
 
 PyObject* refuse_call(PyObject*, PyObject*, PyObject*) {
@@ -265,7 +270,9 @@ PyMemberDef members[] = {
 }  // namespace
 
 PyObject* make_lease(Shelf* shelf, PyObject* key) {
-  Lease* lease = PyObject_GC_New(Lease, as<PyTypeObject>(lease_type));
+  PyTypeObject* type = as<PyTypeObject>(lease_type);
+  Lease* lease = spare ? as<Lease>(PyObject_Init(object(std::exchange(spare, nullptr)), type))
+                       : PyObject_GC_New(Lease, type);
   if (!lease) return nullptr;
   lease->shelf = as<Shelf>(Py_NewRef(object(shelf)));
   lease->key = Py_NewRef(key);
