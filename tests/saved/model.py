@@ -1,6 +1,6 @@
 """What this folder's files hold. `python -m tests.saved.model N` writes those that format N lacks.
 
-Format 1 is that of commit 6aa4c15.
+Commit 6aa4c15 wrote those of format 1, and commit cf30968 those of format 2.
 """
 
 import contextlib
@@ -110,9 +110,53 @@ class Scanner(nn.Module):
         }
 
 
+class Mixing(devres.LinearOperator):
+    arrays = "numpy"
+
+    def __init__(self):
+        super().__init__((3,), (2,), dtype=torch.complex128)
+        self.matrix = nn.Parameter(POINTS.clone())
+        self.gain, self.depends_on, self.scope = 2.0, ("matrix", "gain"), "process"
+
+    def build(self, device):
+        return self.gain * self.matrix.numpy()
+
+    def matvec(self, plan, x):
+        return plan @ x
+
+    def rmatvec(self, plan, y):
+        return plan.T @ y
+
+    def derivative(self, x, matrix):
+        return self.gain * x @ matrix.T.to(x.dtype)
+
+
+class Newer(nn.Module):
+    """What format 2 added: operators, and more arguments of the NUFFT."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixing, self.fft = Mixing(), devres.cuda.FFT((4, 3), norm="ortho")
+        cycles = POINTS / (2 * torch.pi)
+        self.nufft = devres.nufft.Nufft(cycles, (4, 3), unit="cycles", persistent=False)
+
+    def forward(self, x, y, weights, maps, basis):
+        return {
+            "operator": self.mixing(y),
+            "its adjoint": self.mixing.adjoint(y[:, :2]),
+            "fft": self.fft(x),
+            "subspace": self.nufft(x, maps=maps, basis=basis),
+            "its normal": self.nufft.normal(x, weights=weights, maps=maps, basis=basis),
+        }
+
+
 def scanner_inputs():
     x, y, maps = (torch.randn(s, dtype=torch.complex128) for s in [(2, 4, 3), (2, 3), (5, 4, 3)])
     return x, y, torch.rand(3, dtype=torch.float64), maps
+
+
+def newer_inputs():
+    return *scanner_inputs(), torch.randn(2, 3, dtype=torch.complex128)
 
 
 def export(module, inputs, path):
@@ -133,6 +177,9 @@ def write(version):
         "ddp.pt": lambda path: torch.save(make_ddp(), path),
         "nufft.pt2": lambda path: export(Scanner(), scanner_inputs(), path),
     }
+    if version >= 2:
+        writers["newer.pt"] = lambda path: torch.save(Newer(), path)
+        writers["newer.pt2"] = lambda path: export(Newer(), newer_inputs(), path)
     with one_rank():
         for name, writer in writers.items():
             if not (path := FOLDER / f"format{version}_{name}").exists():

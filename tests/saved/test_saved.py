@@ -6,9 +6,20 @@ import pytest
 import torch
 
 import devres
-from tests.saved.model import DESTROYED, FOLDER, POINTS, make, one_rank, scanner_inputs
+from tests.saved.model import (
+    DESTROYED,
+    FOLDER,
+    POINTS,
+    make,
+    newer_inputs,
+    one_rank,
+    scanner_inputs,
+)
 
-FORMATS = [1]
+FORMATS = [1, 2]
+needs_the_exporting_torch = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="torch 2.13 exported these graphs"
+)
 
 
 def load_model(version, name="model"):
@@ -92,7 +103,7 @@ def direct_results(matrix, x, y, weights, maps):
     }
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 exported these graphs")
+@needs_the_exporting_torch
 @pytest.mark.parametrize("version", FORMATS)
 def test_an_exported_nufft_gives_its_values_and_gradients(version):
     assert devres.nufft  # Importing it defines the graph's operators.
@@ -115,6 +126,41 @@ def test_an_exported_nufft_gives_its_values_and_gradients(version):
     torch.testing.assert_close(
         gradients(results, graph.learned.points), gradients(expected, points)
     )
+
+
+def load_newer_module(version):
+    module = load_model(version, "newer")
+    assert list(module.state_dict()) == ["mixing.matrix"] and module.mixing.scope == "process"
+    return module
+
+
+def load_newer_graph(version):
+    assert devres.nufft and devres.cuda  # Importing them defines what the graph calls.
+    return torch.export.load(FOLDER / f"format{version}_newer.pt2").module()
+
+
+@pytest.mark.parametrize("version", FORMATS[1:])
+@pytest.mark.parametrize(
+    "load", [load_newer_module, pytest.param(load_newer_graph, marks=needs_the_exporting_torch)]
+)
+def test_saved_operators_and_subspaces_give_their_values_and_gradients(load, version):
+    model, inputs = load(version), newer_inputs()
+    x, y, weights, maps, basis = inputs
+    matrix = POINTS.clone().requires_grad_()
+    subspace = torch.einsum("km,mij,cij->cmkij", basis, fourier_matrix(POINTS, -1), maps)
+    samples = torch.einsum("cmkij,kij->cm", subspace, x)
+    expected = {
+        "operator": y @ (2 * matrix.T + 0j),
+        "its adjoint": y[:, :2] @ (2 * matrix + 0j),
+        "fft": torch.fft.fft2(x, norm="ortho"),
+        "subspace": samples,
+        "its normal": torch.einsum("cmkij,cm->kij", subspace.conj(), weights * samples),
+    }
+    results = model(*inputs)
+    torch.testing.assert_close(results, expected)
+    for values in results, expected:
+        sum(value.abs().sum() for value in values.values()).backward()
+    torch.testing.assert_close(model.mixing.matrix.grad, matrix.grad)
 
 
 def test_no_file_names_a_source_file_of_the_machine_that_wrote_it():
