@@ -269,7 +269,7 @@ def is_last_backward() -> bool:
 def is_awaited(node: object) -> bool:
     """Whether the running backward pass wants a gradient for this node of the graph."""
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+        return torch._C._will_engine_execute_node(node)  # type: ignore[arg-type]
     except (RuntimeError, AttributeError):  # as for the very leaves that autograd.grad asks for
         return True
 

@@ -61,7 +61,7 @@ class Attribute(NamedTuple):
 def _assemble_tuple(kind: type, parts: Contents) -> object:
     items = [part for key, part in parts.items() if not isinstance(key, Attribute)]
     try:
-        value = tuple.__new__(kind, items)  # whatever the subclass's own constructor takes
+        value: object = tuple.__new__(kind, items)  # whatever its own constructor takes
     except TypeError:  # it is written in C, as torch.Size is
         value = kind(items)
     for key, part in itertools.islice(parts.items(), len(items), None):
