@@ -16,6 +16,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -339,10 +340,11 @@ class Original:
     output as a whole, listed under None, and is compared by identity.
     """
 
-    __slots__ = ("__weakref__", "contents", "form", "live", "written")
+    __slots__ = ("__weakref__", "contents", "copies", "form", "live", "written")
 
     def __init__(self, live: Any, form: Form, contents: Contents, written: Contents) -> None:
         self.live, self.form, self.contents, self.written = live, form, contents, written
+        self.copies: list[weakref.ref[Copy]] = []
 
     def written_keys(self, contents: Contents) -> set[object]:
         written = self.written.copy().items()
@@ -398,6 +400,7 @@ class Copy:
         pairs = zip(self.contents.values(), original.contents.values(), strict=False)
         self.items = {id(copy): item for copy, item in pairs} if isinstance(container, list) else {}
         _copies[id(container)] = self
+        original.copies.append(weakref.ref(self, original.copies.remove))
 
     def pass_on_writes(self) -> bool:
         """Repeat on the original what has been written to the copy. False if nothing has."""
@@ -417,6 +420,14 @@ class Copy:
         else:
             _pass_on_entries(self.original, records, before, now)
         return True
+
+    def take_number(self, key: object, number: Number) -> None:
+        """Take in a number that another plan has written, so that a count goes on from there."""
+        form, known = self.original.form, self.contents
+        if form.contents(self.container).get(key, _ABSENT) is known.get(key, _ABSENT):
+            self.contents = known | {key: number}
+            self.baseline = self.record(self.contents)
+            _store(self.container, form, key, number)
 
     def catch_up(self) -> None:
         """Take in what other plans have written, before `destroy` runs on this view."""
@@ -468,6 +479,10 @@ def _pass_on_entries(
                 record.written[key] = new
         if new is not present:
             _store(original.live, original.form, key, new)
+        if isinstance(new, Number):
+            for reference in [reference for record in records for reference in record.copies]:
+                if (copy := reference()) is not None and copy.contents is not now:
+                    copy.take_number(key, new)
 
 
 def _store(container: Any, form: Form, key: Any, value: object) -> None:

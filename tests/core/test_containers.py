@@ -528,6 +528,24 @@ def test_first_builds_on_several_threads_all_reach_the_log(devices):
     assert sorted(resource.log) == [0, 1, 2, 3] and set(resource.memo) == set(devices)
 
 
+@pytest.mark.parametrize("start", [{"calls": 0}, {}])
+def test_plans_that_take_turns_keep_one_count(start):
+    def build(self, device, size):
+        def call():
+            self.stats["calls"] = self.stats.get("calls", 0) + 1
+
+        return call
+
+    resource = lending(build)
+    resource.stats = dict(start)
+    for size in range(3):
+        plan_of(resource, "cpu", size)
+    for step in range(10):
+        with resource.use("cpu", step % 3) as call:
+            call()
+    assert resource.stats == {"calls": 10} and stats_of(resource).builds == 3
+
+
 def test_a_plan_may_log_while_it_is_used_and_a_failed_build_before_it_raises():
     def build(self, device, fails):
         if fails:
