@@ -123,6 +123,8 @@ def main():
         PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         DEVRES_TEST_DEVICES="cuda",
         PYTHONUNBUFFERED="1",
+        # Without a network, c10d warns of unknown host names, and ranks must be quiet to pass.
+        TORCH_CPP_LOG_LEVEL="ERROR",
         PYTHONUTF8="1",  # NVRTC sets the locale to C, after which Python would read files as ASCII
     )
     python = find_python()
