@@ -72,7 +72,8 @@ def warm_call() -> None:
     op, x = Repeated(torch.eye(8)), torch.randn(4096, dtype=torch.float64)
     op.input_shape = op.output_shape = x.shape
     array = x.numpy()
-    op.repeats = max(1, round(1e-3 / seconds(lambda: op.matvec(None, array), 200)))
+    once = statistics.median(seconds(lambda: op.matvec(None, array), 200) for _ in range(21))
+    op.repeats = max(1, round(1e-3 / once))
     with torch.no_grad():
         compare("Around a 1 ms matvec", lambda: op(x), lambda: op.matvec(None, array), 10, 1.03)
 

@@ -73,7 +73,7 @@ def test_a_daemon_thread_may_be_building_when_the_interpreter_ends():
     program = """
         import itertools, os, threading, devres
 
-        for run in range(20):
+        for run in range(20 if os.environ.get("DEVRES_SOAK") else 3):
             if (child := os.fork()) == 0:
                 break
             assert os.waitpid(child, 0)[1] == 0, f"run {run} failed"

@@ -3,7 +3,7 @@
 import itertools
 import reprlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -222,6 +222,14 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         vars(self)[state.CACHE] = Cache(self)
+
+    def __copy__(self) -> Self:
+        """It shares what goes by identity, and so must not match plans from before an edit."""
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        if state.REVISION in vars(self):
+            vars(twin)[state.REVISION] = vars(self)[state.REVISION]
+        return twin
 
     def extra_repr(self) -> str:
         plain = state.plain_state(self).items()

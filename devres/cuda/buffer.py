@@ -1,12 +1,12 @@
 """Scratch memory for native code."""
 
 import operator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from devres.core import Lease
 from devres.core.resource import DeviceResource
 
 ALIGNMENT = 256  # what cudaMalloc promises, and so what CUDA libraries assume
@@ -60,7 +60,7 @@ class Block:
         return f"Block({self.nbytes:,} bytes at {self.ptr:#x} on {self._bytes.device})"
 
 
-class Buffer(DeviceResource):
+class Buffer(DeviceResource[Block]):
     """Lends scratch memory from torch's allocator, on any device::
 
         with self.scratch.use(x, nbytes) as block:
@@ -70,7 +70,7 @@ class Buffer(DeviceResource):
     stream is given it next.
     """
 
-    def use(self, where: Tensor | torch.device | str, nbytes: int) -> AbstractContextManager[Block]:
+    def use(self, where: Tensor | torch.device | str, nbytes: int) -> Lease[Block]:
         """A lease on a block of at least `nbytes`. Nearby sizes share one."""
         if isinstance(nbytes, bool) or not hasattr(nbytes, "__index__"):
             raise TypeError(f"Buffer.use: nbytes must be a whole number of bytes, not {nbytes!r}.")

@@ -4,7 +4,6 @@ import math
 import operator
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devres.core import Lease
 from devres.core.resource import DeviceResource
 from devres.cuda import libraries
 from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan, unscaled_fft
@@ -56,7 +56,7 @@ class FFT(PlanOwner, DeviceResource[Plan]):
 
     def use(
         self, where: Tensor | torch.device | str, dtype: torch.dtype, batch: int = 1
-    ) -> AbstractContextManager[Plan]:
+    ) -> Lease[Plan]:
         """A lease on a plan for `batch` contiguous transforms of `dtype`."""
         if dtype not in (torch.complex64, torch.complex128):
             raise TypeError(

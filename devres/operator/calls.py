@@ -241,7 +241,7 @@ class _Apply(torch.autograd.Function):
             x, *tensors = map(graphs.primal, ctx.saved_tensors)
             terms = [] if by_data is None else [again().apply(tensors, by_data, ctx.adjoint)]
             if given:
-                rule = "adjoint tangent" if ctx.adjoint else "tangent"
+                rule: Rule = "adjoint tangent" if ctx.adjoint else "tangent"
                 terms += again().derive(rule, tuple(given), [x, *given.values()], tensors)
             return sum(terms[1:], terms[0])
 

@@ -81,9 +81,9 @@ def _derive(inputs: list[Tensor], like: list[Tensor], *arguments: Any) -> list[T
     handle, description, shape, steps = arguments
     rule, *transforms = ast.literal_eval(steps)
     call = _find_call(handle, description, shape)
-    function = functools.reduce(
-        graphs.transformed, transforms, functools.partial(call.run_rule, *rule)
-    )
+    function: graphs.Function = functools.partial(call.run_rule, *rule)
+    for step in transforms:
+        function = graphs.transformed(function, step)
     with _torch.outside_kernel():
         results = function(*(each.detach() for each in inputs))
         pairs = zip(like, results, strict=True)

@@ -6,6 +6,7 @@ derivative is wanted, and runs it eagerly. `dispatch.py` gives the operators the
 """
 
 import ast
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -47,7 +48,7 @@ def _(inputs: list[Tensor], like: list[Tensor], *arguments: Any) -> list[Tensor]
 
 def describe(linear_map: LinearMap, names: Sequence[str]) -> str:
     """A map but for its shape, and the names of its tensors."""
-    settings = [getattr(linear_map, field) for field in linear_map.__match_args__[1:]]
+    settings = [getattr(linear_map, field.name) for field in dataclasses.fields(linear_map)[1:]]
     return repr((type(linear_map).__name__, settings, tuple(names)))
 
 

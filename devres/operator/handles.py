@@ -25,7 +25,7 @@ _held_for_hooks: WeakKeyDictionary[object, dict[int, object]] = WeakKeyDictionar
 class PlanOwner(_torch.ReplicatedModule):
     """A module that graphs can find. Each copy and replica has a handle of its own."""
 
-    _not_state = (HANDLE,)
+    _not_state: tuple[str, ...] = (HANDLE,)
 
     def __init__(self) -> None:
         super().__init__()

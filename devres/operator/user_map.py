@@ -6,7 +6,6 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,15 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from devres import _torch
-from devres.core import devices, frozen_inputs, identity_paths, standing_in, state_tensors, view_of
+from devres.core import (
+    Lease,
+    devices,
+    frozen_inputs,
+    identity_paths,
+    standing_in,
+    state_tensors,
+    view_of,
+)
 from devres.operator import exporting
 from devres.operator.linear_map import (
     Frozen,
@@ -202,7 +209,7 @@ class _FrozenOperator(Frozen):
     # on the CPU, as looking at the data on a GPU would cost a wait.
     expects_zeros = False
 
-    def __init__(self, lease: AbstractContextManager[object]) -> None:
+    def __init__(self, lease: Lease[object]) -> None:
         self.lease, self.depth = lease, _depth.get()  # backward may run on another thread
 
     @functools.cached_property

@@ -310,3 +310,22 @@ def test_a_model_prints_its_resources_settings_and_plans(devices):
         "(inner): Custom(shape=(4, 4), table=torch.float32[9, 9], max_plans=3, "
         "plans=[2 on cpu, 1 on sim:1])"
     )
+
+
+def test_a_shallow_copy_does_not_go_back_to_a_shared_plan_from_before_an_edit():
+    class Options:
+        size = 1
+
+    class Shared(devres.DeviceResource):
+        scope = "process"
+
+        def build(self, device):
+            return [self.options.size]
+
+    resource = Shared()
+    resource.options = options = Options()
+    assert plan_of(copy.copy(resource), "cpu") == [1]
+    options.size = 2
+    resource.options = options
+    assert plan_of(copy.copy(resource), "cpu") == [2]
+    devres.registry.clear()

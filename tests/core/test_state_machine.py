@@ -10,7 +10,7 @@ import threading
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -115,7 +115,7 @@ class Machine(RuleBasedStateMachine):
         with contextlib.suppress(OSError, MemoryError), contextlib.ExitStack() as block:
             block.enter_context(checked(lease, meaning))
             if stay:
-                self.blocks.append(block.pop_all())
+                self.blocks.append((block.pop_all(), lease))
 
     @precondition(lambda self: len(self.resources) < 3)
     @rule(
@@ -157,8 +157,7 @@ class Machine(RuleBasedStateMachine):
         elif between == "equal":
             resource.options["sizes"] = list(resource.options["sizes"])
         elif between == "copy" and resource.scope == "process":
-            resource = Subject.__new__(Subject)
-            resource.__setstate__(self.pick(which).__getstate__())
+            resource = copy.copy(resource)
         before = self.total("builds") + self.total("updates")
         self.enter(*lease_and_meaning(resource, where, argument.clone(), 0), stay=False)
         assert self.total("builds") + self.total("updates") == before
@@ -167,7 +166,9 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.leases)
     @rule(which=index)
     def drop_lease(self, which):
-        del self.leases[which % len(self.leases)]
+        # One that an open `with` holds would live on, and rightly keep its plan.
+        if all(self.leases[which % len(self.leases)][0] is not held for _, held in self.blocks):
+            del self.leases[which % len(self.leases)]
 
     @rule(which=index, new=value, how=st.sampled_from(["item", "append", "assign"]))
     def edit_options(self, which, new, how):
@@ -187,7 +188,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.blocks)
     @rule(which=index)
     def leave(self, which):
-        self.blocks.pop(which % len(self.blocks)).close()
+        self.blocks.pop(which % len(self.blocks))[0].close()
 
     @rule(which=index, new=value, how=st.sampled_from(["in place", "unseen", "assign"]))
     def edit_state(self, which, new, how):
@@ -262,8 +263,8 @@ class Machine(RuleBasedStateMachine):
                     assert row.plans - row.leased <= limit + kept
 
     def teardown(self):
-        for block in self.blocks:
-            block.close()
+        while self.blocks:
+            self.blocks.pop()[0].close()
         self.resources.clear()
         assert all(plan.scope == "process" for plan in self.alive())
         for where in DEVICES:
@@ -279,6 +280,7 @@ TestHistories.settings = settings(
     derandomize=not SOAK,
     deadline=None,
     database=None,
+    phases=tuple(Phase) if SOAK else (Phase.generate,),  # shrinking a history takes minutes
 )
 
 

@@ -62,7 +62,7 @@ def test_fft_survives_data_parallel_and_copying(devices):
     expected = np.fft.fft(x.numpy(), norm="forward")
     for module in nn.DataParallel(fft), copy.deepcopy(fft), pickle.loads(pickle.dumps(fft)):
         assert_close(module(x.to(devices[0])), expected)
-    assert fft.state_dict() == {} and repr(fft) == "FFT((8,), norm='forward')"
+    assert fft.state_dict() == {} and repr(fft) == "FFT((8,), norm='forward', plans=[])"
 
 
 def test_a_plan_off_cuda_has_no_handle_and_is_unscaled(device):
