@@ -10,8 +10,9 @@ NATIVE_SOURCES := $(wildcard $(foreach folder,csrc csrc/cuda csrc/convolution,$(
 BENCHMARKS := lookup linear_operator operator_ct data_parallel pool
 BENCHMARKS += nufft nufft_backends nufft_dynamic nufft_density
 # A file's tests stay in one process, since some share ranks. The processes share the cores, so
-# idle OpenMP threads must not spin.
-PARALLEL := --numprocesses=auto --maxprocesses=8 --dist=loadfile
+# idle OpenMP threads must not spin. Files with few tests are the slow ones, so they must not be
+# put last.
+PARALLEL := --numprocesses=auto --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --ignore=tests/cuda $(PARALLEL)
 
 .PHONY: demo setup test lint bench soak dist clean

@@ -1,11 +1,18 @@
-"""What `LinearOperator` adds to a library's call, in time and in memory. One thread."""
+"""What `LinearOperator` adds to a library's call, in time and in memory.
 
+Times are CPU time on one thread. `malloc` keeps its memory, or page faults would favour whichever
+contender happens to leave the heap in the better state.
+"""
+
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
 import numpy as np
 import torch
+from nufft_workloads import KEEPING_MALLOC
 from torch import Tensor
 
 import devres
@@ -99,6 +106,8 @@ def saved_for_backward() -> None:
 
 
 if __name__ == "__main__":
+    if not KEEPING_MALLOC.items() <= os.environ.items():  # it is read when a process starts
+        os.execve(sys.executable, sys.orig_argv, os.environ | KEEPING_MALLOC)
     torch.set_num_threads(1)
     warm_call()
     forward_and_backward()

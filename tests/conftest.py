@@ -1,5 +1,6 @@
 """Every test runs with four simulated devices, unless DEVRES_TEST_DEVICES=cuda."""
 
+import gc
 import os
 
 import pytest
@@ -12,6 +13,11 @@ ON_CUDA = os.environ.get("DEVRES_TEST_DEVICES") == "cuda"
 
 if not ON_CUDA:
     devres.testing.simulate(4)
+
+
+def pytest_collection_finish():
+    """Spare each later run of the collector the million objects that the imports have made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
