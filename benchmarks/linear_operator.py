@@ -66,13 +66,15 @@ def seconds(function: Callable[[], object], calls: int) -> float:
     return (time.thread_time() - started) / calls
 
 
-def compare(name: str, ours: Callable, rival: Callable, calls: int, bound: float) -> None:
+def compare(name: str, ours: Callable, rival: Callable, calls: int, bound: float | None) -> None:
     """The median ratio of 101 pairs of timings, so that a drifting machine affects both alike."""
     pairs = [(seconds(ours, calls), seconds(rival, calls)) for _ in range(101)]
     ratio = statistics.median(a / b for a, b in pairs)
     a, b = (1e6 * statistics.median(each) for each in zip(*pairs, strict=True))
-    verdict = "" if ratio <= bound else "  MISSED"
-    print(f"{name}: {a:.0f} µs against {b:.0f}, ratio {ratio:.3f} (at most {bound}){verdict}")
+    verdict = (
+        "" if bound is None else f" (at most {bound}: {'met' if ratio <= bound else 'MISSED'})"
+    )
+    print(f"{name}: {a:.0f} µs against {b:.0f}, ratio {ratio:.3f}{verdict}")
 
 
 def warm_call() -> None:
@@ -81,8 +83,14 @@ def warm_call() -> None:
     array = x.numpy()
     once = statistics.median(seconds(lambda: op.matvec(None, array), 200) for _ in range(21))
     op.repeats = max(1, round(1e-3 / once))
+
+    def by_hand() -> Tensor:
+        with op.use("cpu") as plan:
+            return torch.from_numpy(op.matvec(plan, x.numpy().copy()).copy())
+
     with torch.no_grad():
         compare("Around a 1 ms matvec", lambda: op(x), lambda: op.matvec(None, array), 10, 1.03)
+    compare("The least glue around it", by_hand, lambda: op.matvec(None, array), 10, None)
 
 
 def forward_and_backward() -> None:

@@ -199,6 +199,7 @@ def test_a_build_is_logged_and_shown_while_it_runs(caplog):
     assert heading[-1] == "building" and [row[-1] for row in rows].count("1") == 1
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.parametrize("warm", [False, True])
 def test_jit_trace_is_told_that_it_keeps_the_plan(warm):
     resource, x = lending(lambda self, device, points: 2 * points), torch.ones(2)

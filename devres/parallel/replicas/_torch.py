@@ -135,14 +135,10 @@ def register(module: nn.Module, all_copies: list[dict[int, Any]]) -> None:
     torch turns a replica's parameters into plain attributes. Here they stay registered, so that
     `self.parameters()` in forward is not silently empty.
     """
-    own_children, own_parameters, own_buffers = (list(each.items()) for each in registered(module))
-    is_custom = replicates_itself(module)
-    for copies in all_copies:
-        replica = copies[id(module)]
-        children = _counterparts(own_children, copies)
-        parameters = _counterparts(own_parameters, copies)
-        buffers = _counterparts(own_buffers, copies)
-        own = vars(replica)
+    is_custom, key = replicates_itself(module), id(module)
+    tables = [_counterparts(table, all_copies) for table in registered(module)]
+    for copies, children, parameters, buffers in zip(all_copies, *tables, strict=True):
+        own = vars(replica := copies[key])
         if is_custom and isinstance(replica, torch.jit.ScriptModule):  # its state is in C++
             for name, child in children.items():
                 replica._modules[name] = child
@@ -156,8 +152,14 @@ def register(module: nn.Module, all_copies: list[dict[int, Any]]) -> None:
         own["_former_parameters"], own["_is_replica"] = parameters, True
 
 
-def _counterparts(entries: list[tuple[str, Any]], copies: dict[int, Any]) -> dict[str, Any]:
-    return {name: copies.get(id(value)) for name, value in entries} if entries else {}
+def _counterparts(table: Mapping[str, Any], all_copies: list[dict[int, Any]]) -> list[Any]:
+    """The table as each replica has it."""
+    tables: list[dict[str, Any]] = [{} for _ in all_copies]
+    for name, value in table.items():
+        key = id(value)
+        for own, copies in zip(tables, all_copies, strict=True):
+            own[name] = copies.get(key)
+    return tables
 
 
 def attributes_to_rebind(module: nn.Module, found: dict[Any, Any]) -> dict[Any, Any]:
