@@ -1,5 +1,6 @@
 """The NUFFT as a module that owns its points and plans."""
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from devres.nufft.store import Store
 
 _POINT_DTYPES = (torch.float32, torch.float64)
 _LARGEST_EXACT_IN_FLOAT32 = 2**24
+_remembered_settings = functools.lru_cache(256, typed=True)(checks.check_settings)
 _METHODS = ("auto", "toeplitz", "transforms")
 
 # The memory of the points that modules were made from. Learned points leave only this memory when
@@ -165,9 +167,13 @@ class Nufft(_torch.AmendedModule):
 
     def _settings(self) -> Settings:
         """Checked on every call, since each is an attribute that the user may assign."""
-        return checks.check_settings(
-            self.shape, self.eps, self.sign, self.fft_order, self.norm, self.backend, self.unit
-        )
+        own = self.shape, self.eps, self.sign, self.fft_order, self.norm, self.backend, self.unit
+        if not torch.compiler.is_compiling():
+            try:
+                return _remembered_settings(*own)
+            except TypeError:  # one is unhashable, as a list is, or wrong
+                pass
+        return checks.check_settings(*own)
 
     def _checked_images(
         self,
