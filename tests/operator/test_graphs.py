@@ -139,6 +139,7 @@ def test_gradcheck(dtype, adjoint):
     assert gradgradcheck(compiled(function, "eager"), inputs, fast_mode=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot compile jacfwd by two inputs")
 @DTYPES
 def test_jacobians_and_hessians(dtype):
     op = make(Solve, dtype)

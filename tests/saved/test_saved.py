@@ -77,6 +77,7 @@ def test_a_saved_resource_still_measures_and_destroys_its_plans(version):
 
 
 @pytest.mark.parametrize("version", FORMATS)
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the wrappers hold classes of torch 2.13")
 def test_a_saved_ddp_wrapper_trains_and_follows_its_buffers(version):
     x = torch.arange(-6.0, 6.0, dtype=torch.float64).reshape(4, 3)
     slope = torch.tensor([0.5], dtype=torch.float64, requires_grad=True)
