@@ -316,7 +316,7 @@ def outside_kernel() -> Iterator[None]:
 
 
 def break_graph(reason: str) -> None:
-    torch._dynamo.graph_break(reason)
+    torch._dynamo.graph_break(msg=reason)
 
 
 # For the NUFFT's points

@@ -30,6 +30,7 @@ from tests.operator.operators import (
 )
 from tests.support import run_python
 
+TAKES_DUAL_INPUTS = torch.__version__ < "2.14"  # by 2.16, a graph breaks at such an input
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 
 
@@ -135,8 +136,9 @@ def test_gradcheck(dtype, adjoint):
     assert gradcheck(compiled(function), inputs, fast_mode=True)
     # torch has neither forward mode nor double backward for a graph that it has split in two.
     torch.compiler.reset()
-    assert gradcheck(compiled(function, "eager"), inputs, check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(compiled(function, "eager"), inputs, fast_mode=True)
+    eager = compiled(function, "eager")
+    assert gradcheck(eager, inputs, check_forward_ad=TAKES_DUAL_INPUTS, fast_mode=True)
+    assert gradgradcheck(eager, inputs, fast_mode=True)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot compile jacfwd by two inputs")
@@ -175,7 +177,7 @@ def test_forward_mode_within_a_compiled_function_is_not_zero(backend):
     assert_close(compiled(lambda: func.jvp(function, inputs, tangents)[1], backend)(), expected)
     with forward_ad.dual_level():
         duals = map(forward_ad.make_dual, inputs, tangents)
-        result = compiled(function, backend)(*duals)
+        result = torch.compile(function, backend=backend, fullgraph=TAKES_DUAL_INPUTS)(*duals)
         assert_close(forward_ad.unpack_dual(result).tangent, expected)
 
 
