@@ -41,7 +41,7 @@ import torch
 from torch import nn
 
 from devres import _native, _torch
-from devres.core import cuda_compare, devices
+from devres.core import devices, state
 from devres.core.key import Key, Snapshot, describe
 from devres.core.thrashing import History
 from devres.core.view import Frozen
@@ -192,7 +192,24 @@ def all_shelves(device: torch.device | None = None) -> list[Shelf]:
     return [shelf for shelf in alive if shelf is not None and device in (None, shelf.device)]
 
 
-def shared_cache(family: Hashable) -> Cache:
+def cache_of(resource: Any) -> Cache:
+    attributes = vars(resource)
+    if _torch.MODULES not in attributes:
+        raise RuntimeError(
+            f"{type(resource).__name__} is not initialised. "
+            "Call super().__init__() at the start of its __init__."
+        )
+    found = attributes.get(state.CACHE) or attributes.setdefault(state.CACHE, Cache(resource))
+    # A frozen view may outlive its resource. Its plans then last for one `with`.
+    return (found() or Cache()) if isinstance(found, weakref.ref) else found
+
+
+def home_cache(resource: Any) -> Cache:
+    """The cache that owns the resource's shelves."""
+    own = cache_of(resource)
+    if resource.scope != "process":
+        return own
+    family = resource._family()
     return _shared_caches.get(family) or _shared_caches.setdefault(family, Cache())
 
 
@@ -206,6 +223,21 @@ def overrides(resource: object, method: str) -> bool:
 
 
 # The limits: `max_plans` for a resource, the budget for a device, and its memory
+
+
+def read_settings(resource: Any, shelf: Shelf, may_lower: bool) -> None:
+    """Copy the settings to where a hit, or a lease without its resource, can find them."""
+    own = cache_of(resource)
+    if not (state.is_frozen(resource) and own.routes):  # a view's setting may be outdated
+        own.trusts_versions = resource.source_check == "version"
+    limit = shelf.max_plans
+    if may_lower or limit.allowed == NO_LIMIT or resource.max_plans > limit.allowed:
+        limit.allowed = min(int(resource.max_plans), NO_LIMIT)
+    shelf.recurring_room = 0 if "max_plans" in vars(resource) else resource._recurring_nbytes
+    if not shelf.recurring_room:
+        for entry in [*shelf.recurring]:
+            shelf.recurring.pop(entry, None)
+            entry.set_recurring(False)
 
 
 @_torch.never_compiled
@@ -335,7 +367,7 @@ def dispose(entry: Entry) -> None:
     elif _would_ruin_a_capture(entry):
         _postponed.add(entry.shelf)
     else:
-        with devices.plain_execution(entry.shelf.device), cuda_compare.beside_captures():
+        with devices.plain_execution(entry.shelf.device), devices.beside_captures():
             finish_work(entry)
             # The claim comes last: until then, whoever sweeps next can make up for a Ctrl-C.
             if claim(entry):
@@ -357,8 +389,8 @@ def _would_ruin_a_capture(entry: Entry) -> bool:
     if devices.is_capturing(device):
         return True
     streams = [*entry.streams.copy().values()]
-    streams += cuda_compare.pooled_streams(device) if entry.captured else []
-    return cuda_compare.is_being_captured(device, streams)
+    streams += devices.pooled_streams(device) if entry.captured else []
+    return devices.is_being_captured(device, streams)
 
 
 def finish_work(entry: Entry) -> None:

@@ -5,12 +5,9 @@ toolkit. Lookups use it only once it has given the right answers on that device;
 if it never does, they fall back to torch's comparison.
 """
 
-import functools
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -27,8 +24,6 @@ _PTX_IN_CHECKOUT = _PACKAGE.parent.parent / "csrc" / "cuda" / "compare.ptx"
 _PROBE_NBYTES = 10_007
 # Offsets of the two probes that make the kernel read 16, 4 and 1 bytes at a time.
 _PROBE_OFFSETS = ((3, 3), (1, 5), (0, 1))
-
-_RELAXED_CAPTURE_MODE = 2
 
 # Why torch's comparison serves on each prepared device; None where the kernel does.
 _problems: dict[int, str | None] = {}
@@ -57,44 +52,6 @@ def kernel_problem(device: torch.device) -> str | None:
     """Why torch's comparison serves on this device, or None if the kernel does."""
     prepare_device(device)
     return _problems.get(device.index, "there was no memory for the kernel's self-check")
-
-
-@contextmanager
-def beside_captures() -> Iterator[None]:
-    """Let this thread wait and free while another captures, which by default would ruin its graph.
-
-    The streams that it waits for must not be the ones being captured.
-    """
-    previous = _native.cuda_exchange_capture_mode(_RELAXED_CAPTURE_MODE)
-    try:
-        yield
-    finally:
-        _native.cuda_exchange_capture_mode(previous)
-
-
-def is_being_captured(device: torch.device, streams: Iterable[torch.Stream]) -> bool:
-    """Whether any thread is recording a graph on one of these streams."""
-    for stream in streams:
-        assert isinstance(stream, torch.cuda.Stream)
-        answer = _native.cuda_is_capturing(device.index, stream.cuda_stream)
-        if answer is None:  # there is no NVIDIA driver to ask
-            with torch.cuda.device(device), torch.cuda.stream(stream):
-                answer = torch.cuda.is_current_stream_capturing()
-        if answer:
-            return True
-    return False
-
-
-@functools.cache
-def pooled_streams(device: torch.device) -> list[torch.Stream]:
-    """All the streams that torch can hand out. CUDA has no way to ask about captures on any."""
-    least, greatest = torch.cuda.current_stream(device).priority_range()
-    streams: dict[int, torch.Stream] = {}
-    for priority in range(greatest, least + 1):
-        # Each priority has a ring of streams, so the first one comes round again.
-        while (stream := torch.cuda.Stream(device, priority)).cuda_stream not in streams:
-            streams[stream.cuda_stream] = stream
-    return [*streams.values()]
 
 
 class _NotNow(Exception):

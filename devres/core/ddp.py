@@ -8,7 +8,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from devres import _native, _torch
-from devres.core import cache, miss
+from devres.core import cache
 from devres.core.resource import DeviceResource
 
 
@@ -24,7 +24,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     _native.distrust_stamps()
     for module in child.modules():
         if isinstance(module, DeviceResource) and module.scope == "instance":
-            cache.clear(miss.cache_of(module).shelves(), keep_captured=True)
+            cache.clear(cache.cache_of(module).shelves(), keep_captured=True)
     # On the wrapper, so that the user's module pickles as before. A buffer may reach any resource
     # as an argument, even one outside the model.
     if next(child.buffers(), None) is not None:

@@ -1,13 +1,14 @@
 """Devices and streams, for the host and for any accelerator that torch knows."""
 
+import functools
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeAlias
 
 import torch
 
-from devres import _torch
+from devres import _native, _torch
 
 Where: TypeAlias = torch.Tensor | torch.device | str
 
@@ -156,6 +157,18 @@ def finish_device(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def empty_torch_cache(device: torch.device) -> None:
+    # Not torch.accelerator.empty_cache, which needs a kind of allocator that MPS long lacked.
+    if device.type != "cpu":
+        with made_current(device):
+            torch.get_device_module(device).empty_cache()
+
+
+# CUDA graph captures
+
+_RELAXED_CAPTURE_MODE = 2
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether this thread records a CUDA graph, which any synchronisation would ruin."""
     if device.type != "cuda":
@@ -169,8 +182,39 @@ def is_capturing(device: torch.device) -> bool:
     return False
 
 
-def empty_torch_cache(device: torch.device) -> None:
-    # Not torch.accelerator.empty_cache, which needs a kind of allocator that MPS long lacked.
-    if device.type != "cpu":
-        with made_current(device):
-            torch.get_device_module(device).empty_cache()
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Let this thread wait and free while another captures, which by default would ruin its graph.
+
+    The streams that it waits for must not be the ones being captured.
+    """
+    previous = _native.cuda_exchange_capture_mode(_RELAXED_CAPTURE_MODE)
+    try:
+        yield
+    finally:
+        _native.cuda_exchange_capture_mode(previous)
+
+
+def is_being_captured(device: torch.device, streams: Iterable[torch.Stream]) -> bool:
+    """Whether any thread is recording a graph on one of these streams."""
+    for stream in streams:
+        assert isinstance(stream, torch.cuda.Stream)
+        answer = _native.cuda_is_capturing(device.index, stream.cuda_stream)
+        if answer is None:  # there is no NVIDIA driver to ask
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                answer = torch.cuda.is_current_stream_capturing()
+        if answer:
+            return True
+    return False
+
+
+@functools.cache
+def pooled_streams(device: torch.device) -> list[torch.Stream]:
+    """All the streams that torch can hand out. CUDA has no way to ask about captures on any."""
+    least, greatest = torch.cuda.current_stream(device).priority_range()
+    streams: dict[int, torch.Stream] = {}
+    for priority in range(greatest, least + 1):
+        # Each priority has a ring of streams, so the first one comes round again.
+        while (stream := torch.cuda.Stream(device, priority)).cuda_stream not in streams:
+            streams[stream.cuda_stream] = stream
+    return [*streams.values()]

@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 import warnings
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,74 +23,14 @@ from devres import _native, _torch
 from devres._native import Lease
 from devres.core import cache, cuda_compare, devices, sources, state, thrashing
 from devres.core import key as keys
-from devres.core.cache import Cache, Entry, Group, Shelf, Stage, logger
+from devres.core.cache import Cache, Entry, Group, Shelf, Stage, cache_of, home_cache, logger
 from devres.core.key import Check, Inputs, Key, Snapshot
 from devres.core.view import Frozen, thaw, thaw_for_plan
 
 _MOST_SEARCHED = 32  # of the idle plans, for one that belongs to an earlier step
 
 
-# The resource's cache, its settings, and the shelf for a device
-
-
-def cache_of(resource: Any) -> Cache:
-    attributes = vars(resource)
-    if _torch.MODULES not in attributes:
-        raise RuntimeError(
-            f"{type(resource).__name__} is not initialised. "
-            "Call super().__init__() at the start of its __init__."
-        )
-    found = attributes.get(state.CACHE) or attributes.setdefault(state.CACHE, Cache(resource))
-    # A frozen view may outlive its resource. Its plans then last for one `with`.
-    return (found() or Cache()) if isinstance(found, weakref.ref) else found
-
-
-def home_cache(resource: Any) -> Cache:
-    """The cache that owns the resource's shelves."""
-    own = cache_of(resource)
-    return cache.shared_cache(resource._family()) if resource.scope == "process" else own
-
-
-def _are_names(value: object) -> bool:
-    if not isinstance(value, tuple | list):
-        return False
-    return all(isinstance(name, str) and "." not in name for name in value)
-
-
-# For each setting, its test and the repair.
-SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "source_check": (lambda value: value in ("content", "version"), "'content' or 'version'"),
-    "scope": (lambda value: value in ("instance", "process"), "'instance' or 'process'"),
-    "max_plans": (
-        lambda value: isinstance(value, int | np.integer) and bool(value >= 0),
-        "a whole number, 0 or more",
-    ),
-    "depends_on": (
-        lambda value: value is None or _are_names(value),
-        "None, or a tuple of the names of its own attributes, such as ('points',)",
-    ),
-}
-
-
-def check_setting(resource: object, name: str, value: object) -> None:
-    is_valid, repair = SETTINGS[name]
-    if not is_valid(value):
-        raise ValueError(f"{type(resource).__name__}.{name} is {value!r}. Set it to {repair}.")
-
-
-def read_settings(resource: Any, shelf: Shelf, may_lower: bool) -> None:
-    """Copy the settings to where a hit, or a lease without its resource, can find them."""
-    own = cache_of(resource)
-    if not (state.is_frozen(resource) and own.routes):  # a view's setting may be outdated
-        own.trusts_versions = resource.source_check == "version"
-    limit = shelf.max_plans
-    if may_lower or limit.allowed == cache.NO_LIMIT or resource.max_plans > limit.allowed:
-        limit.allowed = min(int(resource.max_plans), cache.NO_LIMIT)
-    shelf.recurring_room = 0 if "max_plans" in vars(resource) else resource._recurring_nbytes
-    if not shelf.recurring_room:
-        for entry in [*shelf.recurring]:
-            shelf.recurring.pop(entry, None)
-            entry.set_recurring(False)
+# `use`: the shelf for the device, and then the key
 
 
 @_torch.never_compiled
@@ -99,21 +38,17 @@ def find_shelf(resource: Any, where: object) -> Shelf:
     own = cache_of(resource)
     device = devices.resolve(where, type(resource).__name__)
     if (shelf := own.routes.get(device)) is None:
-        for name in SETTINGS:
-            check_setting(resource, name, getattr(resource, name))
+        state.check_settings(resource)
         home = home_cache(resource)
         if (shelf := home.routes.get(device)) is None:
             history = thrashing.History(resource, device, home.warned)
             shelf = home.routes.setdefault(device, Shelf(cache.budget_of(device), device, history))
         shelf.owner, shelf.is_shared = own.owner or shelf.owner, resource.scope == "process"
-        read_settings(resource, shelf, may_lower=False)
+        cache.read_settings(resource, shelf, may_lower=False)
         shelf = own.routes.setdefault(device, shelf)
     if isinstance(where, str) and where == str(device):
         own.routes[where] = shelf
     return shelf
-
-
-# `use`: the key
 
 
 @_torch.never_compiled
@@ -124,9 +59,8 @@ def find_key(resource: Any, shelf: Shelf, args: tuple[Any, ...], kwargs: dict[st
     shelves = cache_of(resource).shelves()
     is_live = not state.is_frozen(resource)  # a view may itself be the outdated one
     if is_live:
-        for name in SETTINGS:  # the class's may have changed
-            check_setting(resource, name, getattr(resource, name))
-        read_settings(resource, shelf, may_lower=not shelf.is_shared)
+        state.check_settings(resource)
+        cache.read_settings(resource, shelf, may_lower=not shelf.is_shared)
 
     with devices.plain_execution(device):
         if shelf.is_cuda:

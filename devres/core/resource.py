@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from devres._native import Lease, Lookup
 from devres._torch import ObservedModule
-from devres.core import cache, containers, devices, miss, state
+from devres.core import cache, containers, devices, state
 from devres.core.cache import Cache, Entry
 from devres.core.key import Check, Inputs
 from devres.core.view import thaw_for_reading
@@ -78,7 +78,7 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
 
     def __init__(self) -> None:
         super().__init__()
-        miss.cache_of(self)
+        cache.cache_of(self)
 
     def build(self, device: torch.device, *args: Any, **kwargs: Any) -> Plan:
         """Make and return a plan for `device`, given the arguments of `use`."""
@@ -122,7 +122,7 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
 
     def _entries(self, device: torch.device | None = None) -> list[Entry]:
         """Of a shared shelf, those that this resource built or could use."""
-        own, home = miss.cache_of(self), miss.home_cache(self)
+        own, home = cache.cache_of(self), cache.home_cache(self)
         entries = [entry for shelf in home.shelves(device) for entry in shelf.entries.copy()]
         if home is own or self.scope == "instance":
             return entries
@@ -135,8 +135,8 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._refuse_if_frozen(name)
-        if name in miss.SETTINGS:
-            miss.check_setting(self, name, value)
+        if name in state.SETTINGS:
+            state.check_setting(self, name, value)
         previous = vars(self).get(name, _UNSET)
         changes_scope = name == "scope" and value != self.scope
         super().__setattr__(name, value)
@@ -149,7 +149,7 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
                 self._revise(name)
         elif name in ("max_plans", "source_check"):
             for shelf in own.shelves():
-                miss.read_settings(self, shelf, may_lower=name == "max_plans")
+                cache.read_settings(self, shelf, may_lower=name == "max_plans")
                 cache.enforce_limits(shelf)
         else:
             own.allows_get = False
@@ -176,7 +176,7 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
         """Resources that are given one object, with no miss in between, can still share plans."""
         vars(self)[state.REVISION] = (
             name,
-            miss.home_cache(self).epoch if self.scope == "process" else object(),
+            cache.home_cache(self).epoch if self.scope == "process" else object(),
         )
 
     def __delattr__(self, name: str) -> None:
@@ -193,7 +193,7 @@ class DeviceResource(Lookup, ObservedModule, Generic[Plan]):
 
     def _before_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Release the plans that `.to()` leaves behind. No result depends on this."""
-        own = miss.cache_of(self)
+        own = cache.cache_of(self)
         try:
             # torch does not say where a conversion leads, so it is tried on an empty tensor.
             with torch.no_grad():

@@ -1,8 +1,8 @@
-"""Which members of a module are its state, and what the rest of devres asks about them."""
+"""Which members of a module are its state or its settings, and what devres asks about them."""
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from logging import Logger
 from numbers import Number
@@ -42,6 +42,42 @@ _DERIVED_FROM = ("_orig", "_mask", "_g", "_v", "_u")
 
 # A name, its value, and the dict of torch's that it belongs in: None for a plain attribute.
 Member: TypeAlias = tuple[str, Any, str | None]
+
+
+def _are_names(value: object) -> bool:
+    if not isinstance(value, tuple | list):
+        return False
+    return all(isinstance(name, str) and "." not in name for name in value)
+
+
+# For each setting, its test and the repair.
+SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "source_check": (lambda value: value in ("content", "version"), "'content' or 'version'"),
+    "scope": (lambda value: value in ("instance", "process"), "'instance' or 'process'"),
+    "max_plans": (
+        lambda value: isinstance(value, int | np.integer) and bool(value >= 0),
+        "a whole number, 0 or more",
+    ),
+    "depends_on": (
+        lambda value: value is None or _are_names(value),
+        "None, or a tuple of the names of its own attributes, such as ('points',)",
+    ),
+}
+
+
+def check_setting(resource: object, name: str, value: object) -> None:
+    is_valid, repair = SETTINGS[name]
+    if not is_valid(value):
+        raise ValueError(
+            f"{type(resource).__name__}.{name} is {value!r}. Set it to {repair}. devres reads this "
+            "setting, so an attribute of your own needs another name."
+        )
+
+
+def check_settings(resource: object) -> None:
+    """Those of the class too, which no `__setattr__` has seen."""
+    for name in SETTINGS:
+        check_setting(resource, name, getattr(resource, name))
 
 
 def is_frozen(module: nn.Module) -> bool:

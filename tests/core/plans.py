@@ -63,6 +63,19 @@ class Updater(Recorder):
         return True
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, lease):
+        ctx.lease = lease
+        with lease as plan:
+            return plan.scale(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with ctx.lease as plan:
+            return plan.scale(grad), None
+
+
 def plan_of(resource, where="cpu", *args):
     with resource.use(where, *args) as plan:
         return plan

@@ -7,20 +7,7 @@ from torch import nn
 import devres
 from devres.core import frozen_inputs, standing_in, state_tensors, view_of
 from devres.testing import set_capacity
-from tests.core.plans import Recorder, Updater, lending, plan_of, stats_of
-
-
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, lease):
-        ctx.lease = lease
-        with lease as plan:
-            return plan.scale(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        with ctx.lease as plan:
-            return plan.scale(grad), None
+from tests.core.plans import Recorder, Scale, Updater, lending, plan_of, stats_of
 
 
 @pytest.mark.filterwarnings("ignore:.*keeps rebuilding")

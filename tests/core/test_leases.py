@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import devres
-from tests.core.plans import Recorder, lending, plan_of, stats_of
+from tests.core.plans import Recorder, Scale, lending, plan_of, stats_of
 from tests.support import run_together
 
 
@@ -85,18 +85,6 @@ def test_a_kept_lease_means_the_values_it_was_made_with(upset, devices):
 
 
 def test_backward_uses_the_values_of_its_own_forward():
-    class Scale(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, lease):
-            ctx.lease = lease
-            with lease as plan:
-                return plan.scale(x)
-
-        @staticmethod
-        def backward(ctx, grad):
-            with ctx.lease as plan:
-                return plan.scale(grad), None
-
     resource, x = Recorder(torch.tensor([2.0])), torch.ones(1, requires_grad=True)
     first = Scale.apply(x, resource.use(x))
     resource.source.data.fill_(30)
