@@ -60,18 +60,19 @@ size_t count_holds_of_this_thread(Lease* lease) {
   return count;
 }
 
-// Whether the plan has written to a container of its frozen view: devres/core/containers.py.
-bool has_written(Entry* entry) {
+// Whether the plan has left the containers of its frozen view alone: devres/core/containers.py.
+Verdict is_unwritten(Entry* entry) {
   static PyObject* const baseline_name = PyUnicode_InternFromString("baseline");
   static PyObject* const container_name = PyUnicode_InternFromString("container");
   for (Py_ssize_t i = 0; i < Py_SIZE(entry->copies); ++i) {
     Ref copy = Ref::borrow(PyList_GetItem(entry->copies, i));
     Ref baseline(PyObject_GetAttr(copy, baseline_name));
     Ref container(baseline ? PyObject_GetAttr(copy, container_name) : nullptr);
-    if (!container || Match().node(baseline, container, nullptr) != Verdict::Yes)
-      return PyErr_Clear(), true;
+    if (!container) return Verdict::Error;
+    if (Verdict same = Match().node(baseline, container, nullptr); same != Verdict::Yes)
+      return same;
   }
-  return false;
+  return Verdict::Yes;
 }
 
 bool give_back(Lease* lease, Hold* hold) {
@@ -81,8 +82,12 @@ bool give_back(Lease* lease, Hold* hold) {
   entry->last_used = ++clock;
   if (--entry->leases == 0 && entry->stage == Stage::Building) entry->retire();
   entry->requeue();
-  if (!has_written(entry) && !entry->needs_settling()) return true;
-  return call(config.settle, owned) != nullptr;
+  const Verdict unwritten = is_unwritten(entry);
+  if (unwritten == Verdict::Yes && !entry->needs_settling()) return true;
+  if (unwritten != Verdict::Error) return call(config.settle, owned) != nullptr;
+  SavedError saved;  // such as Ctrl-C, while a reader written in Python ran
+  if (!call(config.settle, owned)) PyErr_WriteUnraisable(lease_type);
+  return false;
 }
 
 // Takes over the caller's reference to an entry that a lease kept.

@@ -6,8 +6,10 @@ others are read where they are used, and can fail only the feature that needs th
 """
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, Self, TypeVar
 
 import torch
@@ -167,6 +169,50 @@ def never_compiled(function: Function) -> Function:
     except (AttributeError, TypeError):
         return torch.compiler.disable(function)
     return function
+
+
+def explain_graph_break(methods: Iterable[Callable[..., Any]], reason: str) -> None:
+    """Give torch.compile a reason to report when it meets one of these methods written in C.
+
+    It would otherwise ask the user to file a bug with torch. Telling it imports Dynamo, which takes
+    seconds, so that waits until something else has. torch has no hook for that moment.
+    """
+
+    def tell() -> None:
+        for method in methods:
+            with suppress(Exception):  # a message is not worth a failed import
+                substitute = torch.compiler.substitute_in_graph(method, skip_signature_check=True)
+                substitute(_calling(torch.compiler.disable(_calling(method), reason=reason)))
+
+    if _DYNAMO in sys.modules:
+        tell()
+    else:
+        sys.meta_path.insert(0, _AfterDynamo(tell))
+
+
+def _calling(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__qualname__ = function.__qualname__  # for Dynamo's message
+    return call
+
+
+_DYNAMO = "torch._dynamo"
+
+
+class _AfterDynamo:
+    """An import finder that loads Dynamo as usual, and then calls a function."""
+
+    def __init__(self, then: Callable[[], None]) -> None:
+        self.then = then
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == _DYNAMO else None
+        if spec is not None:
+            load = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: load(module) or self.then()
+        return spec
 
 
 # As `record_function`, which drops the GIL, and so aborts at exit in a daemon thread.

@@ -432,8 +432,7 @@ def check_get(resource: Any) -> None:
 def warn_of_tracing(shelf: Shelf) -> None:
     warnings.warn(
         f"torch.jit.trace cannot see the tensors that {shelf.name}'s plan depends on, so the trace "
-        "will keep this plan whatever they become. Derive from devres.LinearOperator, or put the "
-        "`with` block inside a torch.library.custom_op.",
+        f"will keep this plan whatever they become. {sources.WAYS_INTO_A_GRAPH}.",
         torch.jit.TracerWarning,
         stacklevel=2,
     )
@@ -460,6 +459,11 @@ def _is_capturing(shelf: Shelf) -> bool:
 def _note_comparison(shelf: Shelf, key: Key, seconds: float) -> None:
     shelf.history.note_comparison(key, seconds)
 
+
+_torch.explain_graph_break(
+    [vars(_native.Lookup)[name] for name in ("use", "get")],
+    f"a resource's plan cannot be part of a graph. {sources.WAYS_INTO_A_GRAPH}",
+)
 
 _native.configure(
     tensor_type=Tensor,

@@ -17,6 +17,10 @@ from devres.core import devices
 Source: TypeAlias = Tensor | np.ndarray
 SOURCE_TYPES = (Tensor, np.ndarray)
 
+WAYS_INTO_A_GRAPH = (
+    "Derive from devres.LinearOperator, or put the `with` block inside a torch.library.custom_op"
+)
+
 _SAMPLES = 61  # a prime, so that the sample does not stay in one column
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -40,8 +44,7 @@ def why_unusable(source: Source) -> str | None:
     if _torch.is_placeholder(tensor):
         return (
             "has no values while torch.export or torch.compile traces the model, and a plan cannot "
-            "be part of a graph. Derive from devres.LinearOperator, or put the `with` block inside "
-            "a torch.library.custom_op"
+            f"be part of a graph. {WAYS_INTO_A_GRAPH}"
         )
     if _torch.redefines_operations(tensor):
         return (

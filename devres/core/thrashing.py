@@ -139,23 +139,26 @@ class History:
             self.reads = {}
         if not is_due:
             return
-        reads, self.reads = self.reads or {}, None
+        reads, self.reads = (self.reads or {}).copy(), None
         self._causes.clear()
         # Only the use of a parameter, buffer or child can be seen. Any other may have been read.
-        read = [path for path in changes if reads.get(_member_of(path), True)]
+        unread = tuple(path + end for path, is_read in reads.items() if not is_read for end in ".[")
+        read = [path for path in changes if not f"{path}.".startswith(unread)]
         if any(self._is_trained(path, changes[path], reads) for path in read):
             return  # training has to rebuild
+        cure = self._cure(read, only_sources)
+        if not read and any(reads.get(f"self.{_member_of(path)}") for path in changes):
+            cure += " A child counts as a whole, so keep what build() reads of it on the resource."
         self._warn(
             "rebuilding",
             f"{self.name} keeps rebuilding its plan on {self.device}, because "
-            f"{_listed(read or [*changes])} keeps changing. {self._cure(read, only_sources)}",
+            f"{_listed(read or [*changes])} keeps changing. {cure}",
         )
 
     def _is_trained(self, path: str, node: Node | None, reads: Reads) -> bool:
         """Whether it is a learned tensor that a build surely reads."""
-        member = _member_of(path)
-        is_seen = member in reads and "[" not in path  # not, say, what a child's hook is bound to
-        is_read = is_seen or member in self._always_read or not path.startswith("self")
+        is_argument = not path.startswith("self")
+        is_read = is_argument or path in reads or _member_of(path) in self._always_read
         return is_read and isinstance(node, Snapshot) and node.is_learned
 
     def _count(self, changes: dict[str, Node | None]) -> bool:

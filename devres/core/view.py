@@ -1,7 +1,7 @@
 """Frozen views: a resource and its arguments, made again from a key for a plan's code to run on."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -25,7 +25,7 @@ from devres.core.key import (
 )
 from devres.core.sources import Source
 
-# For each of a resource's parameters, buffers and children, whether it has been read.
+# For each parameter, buffer and child in a resource's state, by its path, whether it has been read.
 Reads: TypeAlias = dict[str, bool]
 
 
@@ -107,17 +107,18 @@ class _Thawer:
         if isinstance(view, _native.Lookup):
             attributes[state.FROZEN] = self.copies  # which must last as long as the view
         tables: dict[str | None, Any] = {PARAMETERS: {}, BUFFERS: {}, MODULES: {}}
-        reads = None if self.views else self.reads
-        if reads is not None or node.absent is not None:
-            tables = {name: _Table(reads) for name in tables}
+        if self.reads is not None or node.absent is not None:
+            tables = {name: _Table(self.reads, path) for name in tables}
             if node.absent is not None:
                 tables[MODULES].refuse = functools.partial(
                     _refuse, node.type, node.hidden, self.refusals
                 )
-        if reads is not None:
+        if self.reads is not None:
+            # A lookup in a child resource reads all of that one's state, and the tables never hear.
+            is_read = any(isinstance(each, _native.Lookup) for each in [*self.views, view][1:])
             for field in node.fields + node.children:
                 if field.table:
-                    reads.setdefault(field.name, False)
+                    self.reads.setdefault(f"{path}.{field.name}", is_read)
         attributes.update(tables)
         self.views.append(view)
         for name, child, table in node.fields + node.children:
@@ -138,8 +139,8 @@ class _Table(dict[str, Any]):
     slow every live resource, and torch.compile with it.
     """
 
-    def __init__(self, reads: Reads | None) -> None:
-        self.reads = {} if reads is None else reads
+    def __init__(self, reads: Reads | None, path: str) -> None:
+        self.reads, self.path = {} if reads is None else reads, path
         self.refuse: Callable[[object], None] | None = None  # called for what is not there
 
     def __contains__(self, name: object) -> bool:
@@ -148,19 +149,22 @@ class _Table(dict[str, Any]):
         return super().__contains__(name)
 
     def __getitem__(self, name: str) -> Any:
-        self.reads[name] = True
+        self._note_read([name])
         return super().__getitem__(name)
 
     def items(self) -> Any:
-        self.reads.update(dict.fromkeys(self, True))
+        self._note_read(self)
         return super().items()
 
     def values(self) -> Any:
-        self.reads.update(dict.fromkeys(self, True))
+        self._note_read(self)
         return super().values()
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
-        return dict, (dict(super().items()),)
+        return dict, (dict(self.items()),)
+
+    def _note_read(self, names: Iterable[str]) -> None:
+        self.reads.update({f"{self.path}.{name}": True for name in names})
 
 
 def _refuse(kind: type, hidden: frozenset[str], refusals: list[str], name: object) -> None:

@@ -85,6 +85,22 @@ def test_ctrl_c_inside_a_build_or_a_with():
     assert (stats_of(resource).plans, stats_of(resource).leased) == (1, 0)
 
 
+def test_ctrl_c_while_the_end_of_a_with_looks_for_writes():
+    class Options(dict):
+        interrupts = []  # noqa: RUF012
+
+        @property
+        def __dict__(self):
+            if self.interrupts:
+                raise self.interrupts.pop()
+            return {}
+
+    resource = Recorder(options=Options(size=1))
+    with pytest.raises(KeyboardInterrupt), resource.use("cpu"):
+        Options.interrupts.append(KeyboardInterrupt)
+    assert (stats_of(resource).plans, stats_of(resource).leased) == (1, 0)
+
+
 def test_ctrl_c_inside_a_destroy_still_destroys_the_others():
     class Interrupted(Recorder):
         def destroy(self, plan):

@@ -1,5 +1,6 @@
 """Never rebuilt in silence: each waste is named once, with its cure, and expected work is quiet."""
 
+import copy
 import logging
 import re
 import time
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import devres
 from devres import registry
 from tests.core.plans import Recorder, Updater, lending, plan_of, stats_of
+from tests.support import run_python
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -58,6 +61,35 @@ def test_a_learned_value_that_build_never_reads(name, scope):
     for number in range(20):
         edit_and_use(resource, name)(number)
     assert stats_of(resource).builds == builds + 1
+
+
+@pytest.mark.parametrize("depends_on", [None, ("net",)])
+def test_a_learned_child_of_which_build_reads_only_a_setting(depends_on):
+    resource = lending(lambda self, device: [self.net[0].in_features], depends_on=depends_on)
+    resource.net = nn.Sequential(nn.Linear(1, 1))
+    message = only_warning(edit_and_use(resource, "net.0.bias"))
+    assert "self.net.0.bias keeps changing. build() never reads" in message
+    assert "keep what build() reads of it on the resource" in message
+
+
+@pytest.mark.parametrize(
+    ("child", "read"),
+    [
+        (lambda: nn.Sequential(nn.Linear(1, 1)), lambda net: net(torch.ones(1))),
+        (lambda: nn.GRU(1, 1), lambda net: net(torch.ones(1, 1))),
+        (lambda: weight_norm(nn.Linear(1, 1, bias=False)), lambda net: net.weight),
+        (lambda: nn.ParameterList([torch.ones(1)]), sum),
+        (lambda: nn.Linear(1, 1), nn.Module.state_dict),
+        (lambda: nn.Linear(1, 1), copy.deepcopy),
+        (lambda: Updater(nn.Parameter(torch.ones(1))), plan_of),
+    ],
+)
+def test_a_learned_child_that_build_uses_is_quiet(child, read):
+    resource = lending(lambda self, device: read(self.net))
+    resource.net = child()
+    for step in range(20):
+        edit_and_use(resource, *resource.state_dict())(step)
+    assert stats_of(resource).builds == 20
 
 
 def test_a_buffer_that_build_reads():
@@ -219,3 +251,37 @@ def test_export_gets_advice_that_fits():
     resource = lending(lambda self, device, points: 2 * points)
     with pytest.raises(ValueError, match=r"Custom: argument 1 .*export.*LinearOperator.*custom_op"):
         torch.export.export(Model(), (torch.ones(2),), strict=False)
+
+
+ONE_GRAPH = """
+import sys, pytest, torch
+if sys.argv[1] == "before":
+    import torch._dynamo
+import devres
+
+class Model(torch.nn.Module):
+    def __init__(self, method):
+        super().__init__()
+        self.method, self.doubled = method, devres.resource(lambda _, x: 2 * x, shareable=True)
+
+    def forward(self, x):
+        if self.method == "get":
+            return x * self.doubled.get(x, x)
+        with self.doubled.use(x, x) as plan:
+            return x * plan
+
+models, x = [Model("use"), Model("get")], torch.ones(2)
+assert ("torch._dynamo" in sys.modules) == (sys.argv[1] == "before")
+for model in models:
+    with pytest.raises(Exception, match="LinearOperator.*custom_op"):
+        torch.compile(model.forward, fullgraph=True, backend="eager")(x)
+    with pytest.raises(Exception, match="LinearOperator.*custom_op"):
+        torch.export.export(model, (x,), strict=True)
+    with_breaks = torch.compile(model, backend="eager")
+    assert [with_breaks(n * x)[0] for n in (1, 2)] == [2, 8]
+"""
+
+
+@pytest.mark.parametrize("dynamo_is_imported", ["before", "after"])
+def test_dynamo_gives_that_advice_too(dynamo_is_imported):
+    run_python(ONE_GRAPH, dynamo_is_imported)
