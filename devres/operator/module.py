@@ -43,8 +43,9 @@ class LinearOperator(PlanOwner, DeviceResource[Plan]):
     batched: bool = False
 
     _always_state = ("input_shape", "output_shape", "dtype", "arrays", "batched")
-    _not_state = (HANDLE, "_tensor_attributes", "forward", "adjoint")
+    _not_state = (HANDLE, "_tensor_attributes", "_is_inspected", "forward", "adjoint")
     _tensor_attributes: tuple[str, ...] = ()  # the names that were assigned a plain tensor
+    _is_inspected = False  # of a frozen view: whether it has been searched for hidden tensors
 
     def __init__(
         self,

@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -42,7 +41,6 @@ _under_derivative: dict[int, tuple[torch.device, Callable[[Tensor, bool], Tensor
 # stops them, since autograd moves to a new thread whenever it is nested deeply.
 _depth = ContextVar("depth", default=0)
 _MOST_NESTED = 16
-_inspected: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # frozen views, one for each plan
 
 
 @dataclass(frozen=True)
@@ -227,9 +225,9 @@ class _FrozenOperator(Frozen):
         try:
             with self.lease as plan:
                 op = view_of(self.lease)
-                if op not in _inspected:
+                if not op._is_inspected:
                     _warn_of_hidden_tensors(op)
-                    _inspected.add(op)
+                    vars(op)["_is_inspected"] = True
                 if x.is_cpu and not _torch.is_autocast_on():
                     return _run(op, plan, x, adjoint)
                 with devices.made_current(x.device), _torch.autocast_off():
@@ -255,23 +253,24 @@ def _run(op: Any, plan: object, x: Tensor, adjoint: bool) -> Tensor:
     is_moved = on_host and (not x.is_cpu or x.dtype == torch.bfloat16)
     if is_moved:
         source = source.cpu().float() if x.dtype == torch.bfloat16 else source.cpu()
+    # By torch, which would refuse to free or resize a tensor whose memory NumPy had seen.
     data: Any = source.clone() if source.is_contiguous() else source.contiguous()
     if on_host:
         data = data.numpy()
 
-    before, after = op.input_shape, op.output_shape
     if adjoint:
-        before, after = after, before
+        method, before, after = op.rmatvec, op.output_shape, op.input_shape
+    else:
+        method, before, after = op.matvec, op.input_shape, op.output_shape
     batch = data.shape[: data.ndim - len(before)]
     out: Any = np.empty(batch + after, data.dtype) if on_host else data.new_empty(batch + after)
-    if op.batched:
-        pairs = [(data.reshape((-1, *before)), out.reshape((math.prod(batch), *after)))]
-    elif batch:
-        pairs = [(data[*index, ...], out[*index, ...]) for index in np.ndindex(*batch)]
-    else:
-        pairs = [(data, out)]
+    pairs = [(data, out)]
+    if batch or op.batched:
+        count = math.prod(batch)
+        items, targets = data.reshape((count, *before)), out.reshape((count, *after))
+        indices = [()] if op.batched else [(index, ...) for index in range(count)]
+        pairs = [(items[index], targets[index]) for index in indices]
 
-    method = op.rmatvec if adjoint else op.matvec
     for item, target in pairs:
         result = method(plan, item)
         is_alike = type(result) is type(target) and result.dtype == target.dtype
