@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from devres import _torch
 from devres.operator import graphs, handles
@@ -169,7 +168,7 @@ def needs_derivative(tensor: Tensor) -> bool:
         return True
     if _torch.is_old_vmapped(tensor):
         return True
-    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+    return graphs.unpack_dual(tensor)[1] is not None
 
 
 def can_run(x: Tensor, tensors: Sequence[Tensor]) -> bool:

@@ -160,6 +160,13 @@ class _Derive(torch.autograd.Function):
         return tuple(function.then(("vmap", tuple(in_dims[1:])), results)(*inputs)), 0
 
 
-def primal(tensor: Tensor) -> Tensor:
+def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    # These cannot have a tangent, and torch raises if asked for it.
+    if tensor.layout != torch.strided or tensor.is_inference():
+        return tensor, None
     # torch has only this level. It must be named, as a compiled graph leaves the default unset.
-    return torch.autograd.forward_ad.unpack_dual(tensor, level=0).primal
+    return torch.autograd.forward_ad.unpack_dual(tensor, level=0)
+
+
+def primal(tensor: Tensor) -> Tensor:
+    return unpack_dual(tensor)[0]

@@ -125,15 +125,28 @@ class LinearOperator(PlanOwner, DeviceResource[Plan]):
         if not tensors and (again := user_map.call_under_derivative(self, x)):
             return again(x, adjoint)
         if _torch.is_watched():
-            tensors = state_tensors(self) | tensors
+            own = state_tensors(self)
+            tensors = _dense(self, own) | tensors
             if torch.compiler.is_exporting() and (saved := exporting.save(self)):
-                return apply(UserMap(*settings, saved=saved), None, x, tensors, adjoint)
+                return apply(UserMap(*settings, saved=saved), None, x, own | tensors, adjoint)
         elif torch.is_grad_enabled():  # the fixed tensors need no place in the graph
-            tensors = {n: t for n, t in state_tensors(self).items() if t.requires_grad} | tensors
+            learned = {n: t for n, t in state_tensors(self).items() if t.requires_grad}
+            tensors = _dense(self, learned) | tensors if learned else tensors
         return apply(_cached_map(*settings), self, x, tensors, adjoint)
 
 
 _cached_map = functools.lru_cache(maxsize=256)(UserMap)
+
+
+def _dense(op: object, own: Tensors) -> Tensors:
+    """Most of autograd refuses sparse tensors. A fixed one reaches its plan as mere state."""
+    for name, tensor in own.items():
+        if tensor.layout != torch.strided and tensor.requires_grad and torch.is_grad_enabled():
+            raise TypeError(
+                f"{type(op).__name__}: `{name}` is sparse and requires grad. To learn it, keep its "
+                "values in a dense parameter and its indices in buffers. If it is fixed, detach it."
+            )
+    return {name: tensor for name, tensor in own.items() if tensor.layout == torch.strided}
 
 
 def _registered_tensors(op: LinearOperator[Any]) -> Tensors:

@@ -340,3 +340,55 @@ def test_a_learned_tensor_that_cannot_be_followed_is_named():
     op.geometry = Geometry()
     with pytest.warns(RuntimeWarning, match=r"Sines: `geometry.angles` requires grad"):
         op(data_for(op))
+
+
+class ScaledMatrix(LinearOperator):
+    def __init__(self, matrix):
+        super().__init__(3, 3)
+        self.register_buffer("matrix", matrix)
+        self.gain = nn.Parameter(torch.tensor(2.0))
+
+    def build(self, device):
+        return self.gain * self.matrix.to_dense()
+
+    def matvec(self, plan, x):
+        return plan @ x
+
+    def rmatvec(self, plan, y):
+        return y @ plan
+
+    def derivative(self, x, gain):
+        return gain * x @ self.matrix.to_dense().T
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support", "ignore:Dynamo does not know")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_matrix_may_be_fixed_but_not_learned(layout):
+    dense, x = torch.randn(3, 3).triu(), torch.randn(3)
+    op = ScaledMatrix(dense.to_sparse(layout=layout))
+    for jacobian in func.jacfwd, func.jacrev:
+        assert_close(jacobian(op)(x), 2 * dense)
+        if layout == torch.sparse_coo:  # under torch.func, derivative() could not touch the other
+            assert_close(jacobian(lambda gain: op(x, gain=gain))(op.gain), dense @ x)
+    for run in op, torch.compile(op, backend="eager"), torch.export.export(op, (x,)).module():
+        assert_close(torch.autograd.grad(run(x).sum(), [*run.parameters()])[0], (dense @ x).sum())
+
+    op.matrix.requires_grad_()
+    with pytest.raises(TypeError, match=r"ScaledMatrix: `matrix` is sparse.*dense parameter"):
+        op(x)
+    with torch.no_grad():
+        assert_close(op(x), 2 * dense @ x)
+
+
+def test_a_buffer_or_data_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        matrix, fixed = torch.randn(3, 3), torch.randn(3)
+    op, x = ScaledMatrix(matrix).requires_grad_(False), torch.randn(3)
+    with forward_ad.dual_level():
+        assert_close(op(fixed), 2 * matrix @ fixed)
+        tangent = forward_ad.unpack_dual(op(forward_ad.make_dual(x, x))).tangent
+    assert_close(tangent, 2 * matrix @ x)
+    compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(fixed), 2 * matrix @ fixed)
+    (gradient,) = torch.autograd.grad(compiled(x.requires_grad_()).sum(), x)
+    assert_close(gradient, 2 * matrix.sum(0))
