@@ -229,6 +229,8 @@ _NEVER_EDITED = (
 def _may_be_edited(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray):
         return sources.why_unusable(leaf) is not None
+    if isinstance(leaf, np.void):  # unlike NumPy's other scalars, a record is a view of its array
+        return True
     is_plain = type(leaf) in ATOMS or type(leaf) is object
     return not (is_plain or isinstance(leaf, _NEVER_EDITED))
 

@@ -354,6 +354,15 @@ def test_assigning_any_other_object_again_invalidates(kind):
     assert path.startswith("c") and named is held
 
 
+def test_a_record_of_a_structured_array_is_such_an_object():
+    resource, table = lending(lambda self, device: [int(self.row["n"])]), np.ones(1, [("n", int)])
+    resource.row = table[0]
+    assert plan_of(resource) == [1] and [*identity_paths(resource)] == ["row"]
+    table["n"] = 5
+    resource.row = resource.row
+    assert plan_of(resource) == [5]
+
+
 def test_so_does_assigning_it_to_a_child_resource_or_with_a_hash_that_hides_the_edit():
     class Named(Callable):
         def __hash__(self):
