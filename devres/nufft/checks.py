@@ -216,27 +216,25 @@ def likely_unit(reach: float, count: int) -> str | None:
 def check_data(
     data: Tensor, name: str, core: Shape, points: Tensor, meaning: str | None = None
 ) -> Shape:
-    """Return the batch of the result. `data` must end in the axes `core`.
+    """Return the batch of the result. `data` has passed `check_tensor`, and must end in `core`.
 
     `meaning` explains those axes, where they are more than the grid or the points.
     """
-    check_tensor(data, name)
-    shape = data.shape
+    shape = tuple(data.shape)  # a torch.Size is slow to slice
     if shape[-len(core) :] != core:
         if shape[-len(core) - 1 :] == (*core, 2):
             meaning = "If its last axis holds real and imaginary parts, use torch.view_as_complex."
         raise ValueError(
-            f"{name} must have shape (..., {_listed(core)}), but has {tuple(shape)}. "
+            f"{name} must have shape (..., {_listed(core)}), but has {shape}. "
             + (meaning or "Batch and coil axes come first.")
         )
     check_has_values(points, "points", data)
-    return pair(shape[: -len(core)], name, points.shape[:-2], "points")
+    batch = shape[: -len(core)]
+    return batch if points.ndim < 3 else pair(batch, name, points.shape[:-2], "points")
 
 
 def pair(batch: Shape, name: str, leading: Shape, whose: str) -> Shape:
     """Broadcast the leading axes of points or weights with the first axes of the data's batch."""
-    if not leading:
-        return batch
     sizes = [*batch, *[1] * (len(leading) - len(batch))]
     for axis, size in enumerate(leading):
         if sizes[axis] == 1:
@@ -310,17 +308,12 @@ def _listed(sizes: Shape) -> str:
     return ", ".join(map(str, sizes))
 
 
-def as_complex(data: Tensor) -> Tensor:
-    dtype = data.dtype
-    if dtype is torch.complex64 or dtype is torch.complex128:
-        return data
-    return data.to(torch.complex128 if dtype is torch.float64 else torch.complex64)
-
-
 def broadcast(data: Tensor, batch: Shape, core_ndim: int) -> Tensor:
     """`data` as complex numbers, expanded to the batch that the checks returned."""
-    data = as_complex(data)
-    own, core = data.shape[:-core_ndim], data.shape[-core_ndim:]
+    dtype, shape = data.dtype, tuple(data.shape)
+    if dtype is not torch.complex64 and dtype is not torch.complex128:
+        data = data.to(torch.complex128 if dtype is torch.float64 else torch.complex64)
+    own, core = shape[:-core_ndim], shape[-core_ndim:]
     if own == batch:
         return data
     return data.view(*own, *[1] * (len(batch) - len(own)), *core).expand(*batch, *core)

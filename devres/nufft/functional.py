@@ -36,6 +36,7 @@ def type1(
     opposite = -sign if sign in (-1, 1) else sign
     settings = checks.check_settings(shape, eps, opposite, fft_order, None, backend, unit)
     checks.check_points(points, len(settings.shape))
+    checks.check_tensor(values, "values")
     batch = checks.check_data(values, "values", (points.shape[-1],), points)
     return transforms.adjoint(SHARED, settings, checks.broadcast(values, batch, 1), points)
 
@@ -77,6 +78,7 @@ def type3(
     """
     settings = checks.Settings((), *checks.check_settings(1, eps, sign)[1:])  # it has no grid
     checks.check_points(targets, checks.check_points(points), "targets")
+    checks.check_tensor(values, "values")
     batch = checks.check_data(values, "values", (points.shape[-1],), points)
     checks.check_has_values(targets, "targets", values)
     batch = checks.pair(batch, "values", targets.shape[:-2], "targets")

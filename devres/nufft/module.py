@@ -191,11 +191,13 @@ class Nufft(_torch.AmendedModule):
         if basis is not None:
             checks.check_basis(basis, points, x)
             core, meaning = (basis.shape[0], *core), "It holds an image for each row of basis."
-        self._refuse_split(points.shape[:-2], "points", x.shape[: -len(core)])
+        if points.ndim > 2:
+            self._refuse_split(points.shape[0], "points", x.shape[: -len(core)])
         batch = checks.check_data(x, "x", core, points, meaning)
         if weights is not None:
             batch = checks.check_weights(weights, points, x, batch)
-            self._refuse_split(weights.shape[:-1], "weights", x.shape[: -len(core)])
+            if weights.ndim > 1:
+                self._refuse_split(weights.shape[0], "weights", x.shape[: -len(core)])
         if maps is not None:
             checks.check_maps(maps, settings.shape, x, "x", batch)
         return checks.broadcast(x, batch, len(core))
@@ -219,17 +221,18 @@ class Nufft(_torch.AmendedModule):
             checks.check_tensor(maps, "maps")
             if maps.ndim > ndim and maps.shape[-ndim:] == settings.shape:
                 core, meaning = (maps.shape[-ndim - 1], *core), "It holds a row for each map."
-        self._refuse_split(points.shape[:-2], "points", y.shape[: -len(core)])
+        if points.ndim > 2:
+            self._refuse_split(points.shape[0], "points", y.shape[: -len(core)])
         batch = checks.check_data(y, "y", core, points, meaning)
         if maps is not None:
             checks.check_maps(maps, settings.shape, y, "y", batch)
         return checks.broadcast(y, batch, len(core))
 
-    def _refuse_split(self, leading: Shape, whose: str, batch: Shape) -> None:
+    def _refuse_split(self, frames: int, whose: str, batch: Shape) -> None:
         """A replica's share of one frame would otherwise broadcast against all frames' points."""
-        if leading and batch and leading[0] not in (1, batch[0]) and _torch.is_replica(self):
+        if batch and frames not in (1, batch[0]) and _torch.is_replica(self):
             raise ValueError(
-                f"This Nufft is a replica, with {whose} for {leading[0]} frames but data for "
+                f"This Nufft is a replica, with {whose} for {frames} frames but data for "
                 f"{batch[0]}: DataParallel and Pool split a model's inputs, and copy its buffers "
                 "and parameters whole. Pass what differs by frame as an input of the model, and "
                 "call devres.nufft.type2(points, x) or type1. If one image is meant for all "

@@ -194,6 +194,7 @@ class Transform:
 
     Attributes:
         points: As they were given.
+        count: M.
         reach: Their largest magnitude.
     """
 
@@ -218,7 +219,7 @@ class Transform:
 
     def set_points(self, points: Tensor, targets: Tensor | None = None) -> None:
         recipe, backend = self._recipe, self._backend
-        self.points = points
+        self.points, self.count = points, points.shape[-1]
         given = [points] if targets is None else [points, targets]
         sources = [_as_sets(each.cpu() if recipe.on_host else each) for each in given]
         self.reach = check_finite(points)

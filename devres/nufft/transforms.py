@@ -5,6 +5,7 @@ Coil maps, a basis and the leading axes of the points are ordinary torch code ar
 rules here, which are written in further transforms on the same plan.
 """
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -100,7 +101,7 @@ def transform(
 ) -> Tensor:
     """Each leading axis of the points has the size of the data's, or size 1."""
     tensors = {"points": points} if targets is None else {"points": points, "targets": targets}
-    linear_map = NufftType3(*settings) if kind == 3 else NufftType2(*settings)
+    linear_map = (_map_for if torch.compiler.is_compiling() else _remembered_map)(kind, settings)
     if points.ndim < 3:
         return apply(linear_map, store, data, tensors, kind == 1)
     # A plan takes one axis of sets of points, first. Axes that share their points go behind it.
@@ -110,6 +111,13 @@ def transform(
     sets, rest = data.shape[: len(paired)], data.shape[len(paired) :]
     result = apply(linear_map, store, data.reshape(math.prod(sets), *rest), tensors, kind == 1)
     return result.reshape(*sets, *result.shape[1:]).movedim(front, paired).contiguous()
+
+
+def _map_for(kind: int, settings: Settings) -> "_NufftMap":
+    return NufftType3(*settings) if kind == 3 else NufftType2(*settings)
+
+
+_remembered_map = functools.lru_cache(256)(_map_for)
 
 
 @dataclass(frozen=True)
@@ -124,9 +132,9 @@ class _NufftMap(LinearMap):
     periods: tuple[float, ...] | None
     doubts_unit: bool
 
-    @property
+    @functools.cached_property
     def settings(self) -> Settings:
-        return Settings._make(vars(self).values())
+        return Settings._make(getattr(self, name) for name in Settings._fields)
 
     @abstractmethod
     def item_shapes(self, tensors: Tensors) -> tuple[Shape, Shape]:
@@ -262,8 +270,10 @@ class _Leases(Frozen):
         self, linear_map: _NufftMap, store: Store, tensors: Tensors, adjoint: bool
     ) -> None:
         self._map, self._store, self._settings = linear_map, store, linear_map.settings
-        self._item_shapes = linear_map.item_shapes(tensors)
-        self._sets = math.prod(tensors["points"].shape[:-2])
+        self._item_shapes = before, after = linear_map.item_shapes(tensors)
+        self._item_sizes = math.prod(before), math.prod(after)
+        points = tensors["points"]
+        self._sets = math.prod(points.shape[:-2]) if points.ndim > 2 else 1
         self._leases: dict[Recipe, Lease[Transform]] = {}
         self._names = linear_map.arguments(adjoint)  # of the first lease's tensors
         self._live: Tensors | None = tensors  # until leases hold snapshots of them
@@ -289,32 +299,30 @@ class _Leases(Frozen):
 
     def compute(self, x: Tensor, adjoint: bool, /, **unfrozen: Tensor) -> Tensor:
         before, after = self._item_shapes[:: -1 if adjoint else 1]
-        shape, batch = (*x.shape[: -len(before)], *after), self._batch(x, adjoint)
+        shape, batch = tuple(x.shape)[: -len(before)] + after, self._batch(x, adjoint)
         if not batch:
             return x.new_zeros(shape)
         with self._lease(x, adjoint, batch) as plan:
-            self._store.doubt_unit(self._settings, plan.reach, plan.points.shape[-1])
+            self._store.doubt_unit(self._settings, plan.reach, plan.count)
             result = plan(self._map.kind(adjoint), _plain_values(x), shape)
         return result if self._settings.norm is None else result.mul_(self._settings.scale)
 
     def _batch(self, x: Tensor, adjoint: bool) -> int:
         """The number of transforms for each set of points, or 0 if there is nothing to sum."""
-        before, after = self._item_shapes[:: -1 if adjoint else 1]
-        if 0 in after or not x.numel():
+        if 0 in self._item_sizes or not self._sets:
             return 0
-        return x.numel() // (self._sets * math.prod(before))
+        return x.numel() // (self._sets * self._item_sizes[adjoint])
 
     def _lease(self, x: Tensor, adjoint: bool, batch: int) -> Lease[Transform]:
         kind, settings = self._map.kind(adjoint), self._settings
         if kind == 3 and adjoint:
             settings = settings._replace(sign=-settings.sign)
-        size = sum(map(math.prod, self._item_shapes))
-        recipe = recipe_for(kind, settings, x.dtype, x.device, batch, size)
-        if recipe not in self._leases:
-            tensors = self.tensors()
-            points = [tensors[name] for name in self._map.arguments(adjoint)]
-            self._leases[recipe] = self._store.transforms.use(x, recipe, *points)
-        return self._leases[recipe]
+        recipe = recipe_for(kind, settings, x.dtype, x.device, batch, sum(self._item_sizes))
+        lease = self._leases.get(recipe)
+        if lease is None:
+            points = map(self.tensors().__getitem__, self._map.arguments(adjoint))
+            lease = self._leases[recipe] = self._store.transforms.use(x, recipe, *points)
+        return lease
 
 
 def _plain_values(data: Tensor) -> Tensor:
