@@ -3,10 +3,10 @@
 Here C has the entries |(A Aᴴ)_jl|² / ∏N. Then C w = 1 says that w minimises the Frobenius norm
 of AᴴWA - I, so the weights need no further scaling.
 
-C is a transform to the lags -N < m < N, a triangular taper, and a transform back. Those lags
-fill a grid of twice the image's length, which in three dimensions takes eight times its memory.
-So they are visited in blocks of the image's own shape, each moved into place by a phase. Since
-w is real, the lags m and -m give conjugates, and half of the blocks are enough.
+C is a transform to the lags -N < m < N, a triangular taper, and a transform back. Since w is real,
+the lags m and -m give conjugates, and the first axis needs only m >= 0. In three dimensions the
+rest would still take four times the image's memory. There they are visited in blocks of the
+image's own shape, each moved into place by a phase.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from devres.core.devices import has_float64
 from devres.nufft import transforms
-from devres.nufft.checks import MAX_MODES, Settings, in_radians
+from devres.nufft.checks import MAX_MODES, Settings, Shape, in_radians
 from devres.nufft.store import Store
 
 
@@ -32,10 +32,13 @@ def density_weights(store: Store, settings: Settings, points: Tensor, iterations
     dtype = torch.float64 if points.dtype == torch.float64 else torch.float32
     weights = points.new_ones((*points.shape[:-2], points.shape[-1]), dtype=dtype)
     modes = max(1, math.prod(settings.shape))
-    plain = Settings(settings.shape, None, -1, False, None, settings.backend, settings.periods)
-    # The first lag of each block: along the first axis only 0, and along the others also -N.
-    corners = itertools.product([0], *[(0, -size) for size in settings.shape[1:]])
-    blocks = [_block(plain, points, corner, weights) for corner in corners]
+    # A block's shape, and the first lag of each block.
+    shape = settings.shape
+    corners = list(itertools.product([0], *[(0, -size) for size in shape[1:]]))
+    if len(shape) == 2:
+        shape, corners = (shape[0], 2 * shape[1]), [(0, -shape[1])]
+    plain = Settings(shape, None, -1, False, None, settings.backend, settings.periods)
+    blocks = [_block(plain, settings.shape, points, corner, weights) for corner in corners]
 
     for _ in range(iterations):
         density = torch.zeros_like(weights)
@@ -52,19 +55,17 @@ def density_weights(store: Store, settings: Settings, points: Tensor, iterations
 
 
 def _block(
-    settings: Settings, points: Tensor, corner: tuple[int, ...], like: Tensor
+    settings: Settings, image_shape: Shape, points: Tensor, corner: Shape, like: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     """The phase that moves the grid's first mode to the lag `corner`, and each axis's taper."""
     points = points if has_float64(points.device) else points.cpu()
     rows = torch.atleast_2d(in_radians(points, settings.periods)).unbind(-2)
     angle, tapers = torch.zeros_like(rows[0]), []
     for axis, numbers in enumerate(transforms.mode_numbers(settings, like)):
-        size = settings.shape[axis]
-        shift = corner[axis] + size // 2
+        shift = corner[axis] + settings.shape[axis] // 2
         angle = angle + rows[axis] * shift
         lags = numbers + shift
-        taper = 1 - lags.abs() / size
+        taper = 1 - lags.abs() / image_shape[axis]
         tapers.append(taper * (1 + lags.sign()) if axis == 0 else taper)  # m stands for -m too
-    return torch.complex(angle.cos().to(like.dtype), angle.sin().to(like.dtype)).to(
-        like.device
-    ), tapers
+    phase = torch.complex(angle.cos().to(like.dtype), angle.sin().to(like.dtype))
+    return phase.to(like.device), tapers
