@@ -8,7 +8,7 @@ rules here, which are written in further transforms on the same plan.
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -101,7 +101,7 @@ def transform(
 ) -> Tensor:
     """Each leading axis of the points has the size of the data's, or size 1."""
     tensors = {"points": points} if targets is None else {"points": points, "targets": targets}
-    linear_map = (_map_for if torch.compiler.is_compiling() else _remembered_map)(kind, settings)
+    linear_map = _map_for(NufftType3 if kind == 3 else NufftType2, settings)
     if points.ndim < 3:
         return apply(linear_map, store, data, tensors, kind == 1)
     # A plan takes one axis of sets of points, first. Axes that share their points go behind it.
@@ -113,11 +113,19 @@ def transform(
     return result.reshape(*sets, *result.shape[1:]).movedim(front, paired).contiguous()
 
 
-def _map_for(kind: int, settings: Settings) -> "_NufftMap":
-    return NufftType3(*settings) if kind == 3 else NufftType2(*settings)
+def _map_for(kind: type["_NufftMap"], settings: Settings) -> "_NufftMap":
+    """A frozen dataclass is slow to make, which a small transform notices."""
+    if not torch.compiler.is_compiling():
+        try:
+            return _remembered_map(kind, settings)
+        except TypeError:  # a symbolic size is unhashable
+            pass
+    return kind(*settings)
 
 
-_remembered_map = functools.lru_cache(256)(_map_for)
+@functools.lru_cache(maxsize=256)
+def _remembered_map(kind: Callable[..., "_NufftMap"], settings: Settings) -> "_NufftMap":
+    return kind(*settings)
 
 
 @dataclass(frozen=True)
@@ -132,9 +140,9 @@ class _NufftMap(LinearMap):
     periods: tuple[float, ...] | None
     doubts_unit: bool
 
-    @functools.cached_property
+    @property
     def settings(self) -> Settings:
-        return Settings._make(getattr(self, name) for name in Settings._fields)
+        return Settings._make(vars(self).values())
 
     @abstractmethod
     def item_shapes(self, tensors: Tensors) -> tuple[Shape, Shape]:
