@@ -134,21 +134,38 @@ def best_of(key, name, expected):
     return {**best, "cold": coldest["cold"], "setup": setup, "two threads": two}
 
 
+def prepare_run(key, name, setting):
+    workload = WORKLOADS[key]
+    points, image, weights, maps = workload.inputs()
+    points.requires_grad_(key == "c")
+    contender = CONTENDERS[name][0](points, workload.shape, weights, maps, 1, **setting)
+    run = workload.make_run(contender, image, points)
+    # A run of half a millisecond would be timed on the caches that the other one left.
+    return (lambda: [run() for _ in range(20)]) if key == "e" else run
+
+
 def speed_up(key, ours, theirs):
     """Each is the name of a contender and its setting."""
+    clock = start(1)
+    return time_ratio(prepare_run(key, *ours), prepare_run(key, *theirs), clock, seconds=3)
+
+
+def lead_of_bare_ducc0(eps, rival):
+    """For c: a plan and the seven transforms that the gradient needs, and nothing else."""
+    import ducc0
+
     start(1)
+    workload = WORKLOADS["c"]
+    points, image, _, maps = workload.inputs()
+    coils, options = (image * maps).numpy(), {"grid_shape": workload.shape, "nthreads": 1}
 
-    def prepare(name, setting):
-        workload = WORKLOADS[key]
-        points, image, weights, maps = workload.inputs()
-        points.requires_grad_(key == "c")
-        contender = CONTENDERS[name][0](points, workload.shape, weights, maps, 1, **setting)
-        run = workload.make_run(contender, image, points)
-        # A run of half a millisecond would be timed on the caches that the other one left.
-        return (lambda: [run() for _ in range(20)]) if key == "e" else run
+    def bare():
+        plan = ducc0.nufft.plan(nu2u=False, coord=points.numpy().T, epsilon=eps, **options)
+        for _ in range(6):
+            samples = plan.u2nu(forward=True, grid=coils)
+        plan.nu2u(forward=False, points=samples)
 
-    fast, slow = in_turns([prepare(*ours), prepare(*theirs)], seconds=3)
-    return slow / fast
+    return time_ratio(bare, prepare_run("c", *rival), time.process_time, seconds=3)
 
 
 def compare(key):
@@ -184,6 +201,10 @@ def compare(key):
     if key == "c":
         written_out = lead(["pytorch-finufft"], "devres, adjoint(op(x))")
         verdict("as adjoint(op(x)), over pytorch-finufft", written_out, 1.6)
+        eps = results["devres, adjoint(op(x))"]["setting"]["eps"]
+        rival = "pytorch-finufft", results["pytorch-finufft"]["setting"]
+        ceiling = in_own_process(lead_of_bare_ducc0, eps, rival)
+        print(f"  {'the same, for its transforms alone in bare ducc0':<52} {ceiling:6.2f}")
     if key == "e":
         verdict("speed-up over pytorch-finufft", lead(["pytorch-finufft"]), 2.5)
     return results
@@ -204,8 +225,8 @@ def peak_of_normal(case):
     return scaling_runs(*case)[2]
 
 
-def time_ratio(small, large, clock):
-    quick, slow = in_turns([small, large], 1, clock)
+def time_ratio(small, large, clock, seconds=1):
+    quick, slow = in_turns([small, large], seconds, clock)
     return slow / quick
 
 

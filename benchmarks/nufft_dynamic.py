@@ -206,6 +206,25 @@ def compare(title, scan, rivals, over_bart=None):
         verdict(f"speed-up over {name}", seconds / times[0], least)
 
 
+def share_of_fftw(scan):
+    """The time of the convolution's FFTs alone, in cache, over that of an iteration."""
+    import pyfftw
+
+    block, side = 16, SHAPE[0]
+    rows = pyfftw.zeros_aligned((2, block, 2 * side + 8), "complex64")[..., : 2 * side]
+    plan = pyfftw.FFTW(*rows, flags=("FFTW_MEASURE",))
+    rows.fill(0)
+    # For each coil image, N rows and 2N columns, there and back.
+    calls = ITERATIONS * len(scan.image) * COILS * 6 * side // block
+    normal = one_call(scan)
+    runs = (
+        lambda: [plan.execute() for _ in range(calls)],
+        lambda: solve(normal, scan.image, ITERATIONS),
+    )
+    bare, whole = in_turns(runs, seconds=4)
+    return bare / whole
+
+
 def set_up_and_memory(count):
     """For that many frames: the time of the first call, and the rise in peak memory."""
     start()
@@ -244,6 +263,7 @@ def main(parts="fcrg"):
             "torchkbnufft's batched Toeplitz": (batched_toeplitz, 2.5),
         }
         compare("f. 40 frames of 34 spokes, with maps each", frames(40), rivals, 6)
+        print(f"  {'share of the time that FFTW alone takes':<52} {share_of_fftw(frames(40)):6.2f}")
     if "c" in parts:
         rivals = {"block Toeplitz in torch.fft": (block_toeplitz, 2.5)}
         compare("c. Complex subspace, K = 4", subspace(4, torch.complex64), rivals)
