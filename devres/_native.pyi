@@ -8,13 +8,29 @@ from types import CellType, FunctionType
 from typing import Any, Generic, TypeVar, final
 
 import torch
+from torch import nn
 
 _Plan = TypeVar("_Plan", covariant=True)
 
-class Lookup:
+class Lookup(nn.Module):
+    """What the core asks of a resource. Only `DeviceResource` derives from it, and has these."""
+
+    shareable: bool
+    source_check: str
+    max_plans: int
     depends_on: tuple[str, ...] | None
+    scope: str
     _not_state: tuple[str, ...]
     _always_state: tuple[str, ...]
+    _recurring_nbytes: int
+    _max_plans_name: str | None
+    _expects_edits: bool
+    def build(self, device: torch.device, *args: Any, **kwargs: Any) -> Any: ...
+    def destroy(self, plan: Any) -> None: ...
+    def update(self, plan: Any, device: torch.device, *args: Any, **kwargs: Any) -> bool: ...
+    def plan_nbytes(self, plan: Any) -> int: ...
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+    def _family(self) -> object: ...
 
 @final
 class Lease(Generic[_Plan]):

@@ -41,6 +41,7 @@ import torch
 from torch import nn
 
 from devres import _native, _torch
+from devres._native import Lookup
 from devres.core import devices, state
 from devres.core.key import Key, Snapshot, describe
 from devres.core.thrashing import History
@@ -192,7 +193,7 @@ def all_shelves(device: torch.device | None = None) -> list[Shelf]:
     return [shelf for shelf in alive if shelf is not None and device in (None, shelf.device)]
 
 
-def cache_of(resource: Any) -> Cache:
+def cache_of(resource: Lookup) -> Cache:
     attributes = vars(resource)
     if _torch.MODULES not in attributes:
         raise RuntimeError(
@@ -204,7 +205,7 @@ def cache_of(resource: Any) -> Cache:
     return (found() or Cache()) if isinstance(found, weakref.ref) else found
 
 
-def home_cache(resource: Any) -> Cache:
+def home_cache(resource: Lookup) -> Cache:
     """The cache that owns the resource's shelves."""
     own = cache_of(resource)
     if resource.scope != "process":
@@ -225,7 +226,7 @@ def overrides(resource: object, method: str) -> bool:
 # The limits: `max_plans` for a resource, the budget for a device, and its memory
 
 
-def read_settings(resource: Any, shelf: Shelf, may_lower: bool) -> None:
+def read_settings(resource: Lookup, shelf: Shelf, may_lower: bool) -> None:
     """Copy the settings to where a hit, or a lease without its resource, can find them."""
     own = cache_of(resource)
     if not (state.is_frozen(resource) and own.routes):  # a view's setting may be outdated

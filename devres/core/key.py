@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from devres import _native, _torch
+from devres._native import Lookup
 from devres._torch import BUFFERS, MODULES, PARAMETERS
 from devres.core import containers, devices, sources, state
 from devres.core.containers import ATOMS, Contents, Form, Original
@@ -133,7 +134,7 @@ class Key(NamedTuple):
 class Inputs(NamedTuple):
     """A resource and the arguments of `use`, live or frozen."""
 
-    resource: Any
+    resource: Lookup
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -213,7 +214,7 @@ class _Place(IntEnum):
 
 
 class _Freezer:
-    def __init__(self, resource: Any, device: torch.device, shelves: Sequence[object]) -> None:
+    def __init__(self, resource: Lookup, device: torch.device, shelves: Sequence[object]) -> None:
         self.name, self.device, self.shelves = type(resource).__name__, device, shelves
         self.is_shared = resource.scope == "process"
         self.modules: list[nn.Module] = []  # around the present value; none for an argument

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from devres import _native, _torch
-from devres._native import Lease
+from devres._native import Lease, Lookup
 from devres.core import cache, cuda_compare, devices, sources, state, thrashing
 from devres.core import key as keys
 from devres.core.cache import Cache, Entry, Group, Shelf, Stage, cache_of, home_cache, logger
@@ -34,7 +34,7 @@ _MOST_SEARCHED = 32  # of the idle plans, for one that belongs to an earlier ste
 
 
 @_torch.never_compiled
-def find_shelf(resource: Any, where: object) -> Shelf:
+def find_shelf(resource: Lookup, where: object) -> Shelf:
     own = cache_of(resource)
     device = devices.resolve(where, type(resource).__name__)
     if (shelf := own.routes.get(device)) is None:
@@ -52,7 +52,7 @@ def find_shelf(resource: Any, where: object) -> Shelf:
 
 
 @_torch.never_compiled
-def find_key(resource: Any, shelf: Shelf, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
+def find_key(resource: Lookup, shelf: Shelf, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
     inputs, device = Inputs(resource, args, kwargs), shelf.device
     if devices.is_capturing(device):
         return _find_key_during_capture(shelf, inputs)
@@ -416,7 +416,7 @@ def _refusal(shelf: Shelf, cause: str) -> RuntimeError:
 
 
 @_torch.never_compiled
-def check_get(resource: Any) -> None:
+def check_get(resource: Lookup) -> None:
     own = cache_of(resource)
     reasons = [f"defines {n}()" for n in ("destroy", "update") if cache.overrides(resource, n)]
     if not resource.shareable:

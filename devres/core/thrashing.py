@@ -6,11 +6,12 @@ import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from devres import _native
+from devres._native import Lookup
 from devres.core import devices, sources, state
 from devres.core import key as keys
 from devres.core.key import Key, Node, Parts, Snapshot, State, Value
@@ -31,7 +32,7 @@ class _Eviction(NamedTuple):
 class History:
     """What has happened to one resource's plans on one device."""
 
-    def __init__(self, resource: Any, device: torch.device, warned: set[str]) -> None:
+    def __init__(self, resource: Lookup, device: torch.device, warned: set[str]) -> None:
         self.name, self.device = type(resource).__name__, device
         self.reads: Reads | None = None  # kept only while an edit is under suspicion
         self._max_plans_name = resource._max_plans_name or f"{self.name}.max_plans"

@@ -100,7 +100,7 @@ class _Thawer:
             self.copies.append(Copy(container, original, path, baseline))
         return container
 
-    def module(self, node: State, path: str) -> object:
+    def module(self, node: State, path: str) -> Any:
         view: Any = object.__new__(node.type)
         attributes = vars(view)
         attributes.update(node.skeleton)

@@ -3,21 +3,19 @@
 import functools
 import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
 from devres import _torch
 from devres.core import state_tensors
-from devres.core.resource import DeviceResource
+from devres.core.resource import DeviceResource, Plan
 from devres.operator import exporting, user_map
 from devres.operator.dispatch import apply
 from devres.operator.handles import HANDLE, PlanOwner
 from devres.operator.linear_map import Tensors
 from devres.operator.user_map import UserMap
-
-Plan = TypeVar("Plan")
 
 
 class LinearOperator(PlanOwner, DeviceResource[Plan]):
@@ -149,7 +147,7 @@ def _dense(op: object, own: Tensors) -> Tensors:
     return {name: tensor for name, tensor in own.items() if tensor.layout == torch.strided}
 
 
-def _registered_tensors(op: LinearOperator[Any]) -> Tensors:
+def _registered_tensors(op: LinearOperator) -> Tensors:
     """The inputs of a compiled graph. A look at any other attribute would tie it to that value."""
     found: Tensors = dict(op.named_parameters(remove_duplicate=False))
     found.update(op.named_buffers(remove_duplicate=False))
@@ -160,7 +158,7 @@ def _registered_tensors(op: LinearOperator[Any]) -> Tensors:
     return {n: t for n, t in found.items() if only is None or n.partition(".")[0] in only}
 
 
-def _checked_keywords(op: LinearOperator[Any], keywords: dict[str, Tensor | None]) -> Tensors:
+def _checked_keywords(op: LinearOperator, keywords: dict[str, Tensor | None]) -> Tensors:
     name, tensors = type(op).__name__, {}
     # torch's replicas hold their parameters as plain attributes.
     names = [*_torch.registered_names(op), *op._tensor_attributes]
@@ -195,7 +193,7 @@ def _check_tensor(op: object, what: str, tensor: object) -> None:
         raise TypeError(f"{start} is a DTensor. Pass its .to_local() or .full_tensor().")
 
 
-def _wrong_shape(op: LinearOperator[Any], x: Tensor, adjoint: bool) -> ValueError:
+def _wrong_shape(op: LinearOperator, x: Tensor, adjoint: bool) -> ValueError:
     calls = ["op(x)", "op.adjoint(y)"]
     shapes = [op.input_shape, op.output_shape]
     other = shapes[not adjoint]
