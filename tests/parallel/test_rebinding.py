@@ -381,6 +381,19 @@ def test_plain_data_takes_no_python_step_per_item(name, devices):
     assert lines_run(20_000) < lines_run(100) + 1000
 
 
+@pytest.mark.parametrize("filler", [[0.5] * 300, [0.5, "a"] * 150], ids=["one class", "two"])
+@pytest.mark.parametrize("position", [0, 63, 64, 65, 300])
+def test_one_reference_is_found_anywhere_in_a_long_table(filler, position, devices):
+    model = Holder().to(devices[0])
+    items = [*filler[:position], model.layer, *filler[position:]]
+    model.items, model.rows = items, [[item] for item in items]
+    model.by_name = {str(index): item for index, item in enumerate(items)}
+    model.as_keys = {item if item is model.layer else index: 0 for index, item in enumerate(items)}
+    replica = devres.replicate(model, devices)[1]
+    assert replica.items[position] is replica.rows[position][0] is replica.layer
+    assert replica.by_name[str(position)] is list(replica.as_keys)[position] is replica.layer
+
+
 def test_rows_that_point_back_at_their_table_are_searched_in_linear_time(devices):
     def values_read(size):
         model = Holder().to(devices[0])

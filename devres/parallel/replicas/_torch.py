@@ -6,21 +6,25 @@ Nothing private is needed to import this file, so a new torch can break only the
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+Copies = dict[int, Any]
+"""One replica's counterpart of each object, by the original's id."""
+
 ScriptMethod: type = getattr(torch._C, "ScriptMethod", type("ScriptMethod", (), {}))
 
 COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch.fx")
 """Packages whose objects describe code and are shared by everything that runs it."""
 
-REGISTRIES = frozenset(
-    {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_former_parameters"}
-)
+_TABLES = ("_modules", "_parameters", "_buffers")
+REGISTRIES = frozenset({*_TABLES, "_non_persistent_buffers_set", "_former_parameters"})
 """The attributes in which a module records what is registered."""
 STOCK_ATTRIBUTES = REGISTRIES.union(vars(nn.Module()))
 
@@ -85,19 +89,24 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def pass_on_attributes(tensor: Tensor, all_copies: list[dict[int, Any]]) -> None:
-    """Give each replica's copy of a tensor its Python attributes, such as `weight.scale`."""
-    if type(tensor) not in (Tensor, nn.Parameter):  # a subclass may keep its data there
-        return
-    own, key = vars(tensor), id(tensor)
-    found = {k: v for k, v in own.items() if not k.startswith(_TENSOR_MARKS)} if own else {}
-    # Only a leaf may pass for a Parameter: a module refuses to be assigned any other that does.
-    is_parameter = type(tensor) is nn.Parameter or "_is_param" in own
-    if is_parameter and not all_copies[0][key].requires_grad:
-        found["_is_param"] = True
-    for copies in all_copies if found else ():
-        if (copy := copies[key]) is not tensor:
-            vars(copy).update({n: copies.get(id(v), v) for n, v in found.items()} if own else found)
+def pass_on_attributes(tensors: Iterable[Tensor], all_copies: list[Copies]) -> None:
+    """Give each replica's copy of each tensor its Python attributes, such as `weight.scale`."""
+    for tensor in tensors:
+        kind, key = type(tensor), id(tensor)
+        if kind is not nn.Parameter and kind is not Tensor:  # a subclass may keep its data there
+            continue
+        own = vars(tensor)
+        # Only a leaf may pass for a Parameter: a module refuses to be assigned any other that does.
+        if (kind is nn.Parameter or "_is_param" in own) and not all_copies[0][key].requires_grad:
+            for copies in all_copies:
+                if (copy := copies[key]) is not tensor:
+                    copy._is_param = True
+        if own and (
+            found := [item for item in own.items() if not item[0].startswith(_TENSOR_MARKS)]
+        ):
+            for copies in all_copies:
+                if (copy := copies[key]) is not tensor:
+                    vars(copy).update((name, copies.get(id(v), v)) for name, v in found)
 
 
 def replicates_itself(module: nn.Module) -> bool:
@@ -119,47 +128,58 @@ def ask_for_replica(module: nn.Module) -> nn.Module:
     return replica
 
 
-def blank_replicas(module: nn.Module, count: int) -> list[nn.Module]:
-    """Shallow copies, which `register` completes."""
-    cls = _replica_class(module)
-    replicas = [object.__new__(cls) for _ in range(count)]
-    attributes = vars(module) | {"_is_replica": True, "_former_parameters": None}
-    for replica in replicas:
-        object.__setattr__(replica, "__dict__", attributes.copy())
-    return replicas
+def blank_replicas(modules: Sequence[nn.Module], count: int) -> list[Copies]:
+    """For each of `count` replicas, shallow copies of the modules, which `register` completes."""
+    keys, classes = list(map(id, modules)), list(map(_replica_class, modules))
+    marks = {"_is_replica": True, "_former_parameters": None}
+    attributes = [vars(module) | marks for module in modules]
+    all_copies = []
+    for _ in range(count):
+        replicas = list(map(object.__new__, classes))
+        deque(map(object.__setattr__, replicas, repeat("__dict__"), map(dict.copy, attributes)), 0)
+        all_copies.append(dict(zip(keys, replicas, strict=True)))
+    return all_copies
 
 
-def register(module: nn.Module, all_copies: list[dict[int, Any]]) -> None:
-    """Give each replica of a module its children and tensors, found by the ids of the module's.
+def register(modules: Sequence[nn.Module], all_copies: list[Copies]) -> None:
+    """Give each replica of these modules its children and tensors, by the ids of the originals.
 
     torch turns a replica's parameters into plain attributes. Here they stay registered, so that
     `self.parameters()` in forward is not silently empty.
     """
-    is_custom, key = replicates_itself(module), id(module)
-    tables = [_counterparts(table, all_copies) for table in registered(module)]
-    for copies, children, parameters, buffers in zip(all_copies, *tables, strict=True):
-        own = vars(replica := copies[key])
-        if is_custom and isinstance(replica, torch.jit.ScriptModule):  # its state is in C++
-            for name, child in children.items():
-                replica._modules[name] = child
-            for name, tensor in (parameters | buffers).items():
-                setattr(replica, name, tensor)
-        else:
-            if is_custom:  # what its class has registered in it stays
-                children = own["_modules"] | children
-                parameters, buffers = own["_parameters"] | parameters, own["_buffers"] | buffers
-            own["_modules"], own["_parameters"], own["_buffers"] = children, parameters, buffers
-        own["_former_parameters"], own["_is_replica"] = parameters, True
+    keys = list(map(id, modules))
+    entries = [
+        (index, table, name, id(value))
+        for index, module in enumerate(modules)
+        for table in _TABLES
+        for name, value in getattr(module, table).items()
+    ]
+    for copies in all_copies:
+        attributes = list(map(vars, map(copies.__getitem__, keys)))
+        for own in attributes:
+            own["_modules"], own["_buffers"] = {}, {}
+            own["_parameters"] = own["_former_parameters"] = {}
+        for index, table, name, key in entries:
+            attributes[index][table][name] = copies.get(key)
 
 
-def _counterparts(table: Mapping[str, Any], all_copies: list[dict[int, Any]]) -> list[Any]:
-    """The table as each replica has it."""
-    tables: list[dict[str, Any]] = [{} for _ in all_copies]
-    for name, value in table.items():
-        key = id(value)
-        for own, copies in zip(tables, all_copies, strict=True):
-            own[name] = copies.get(key)
-    return tables
+def register_in_custom(module: nn.Module, copies: Copies) -> None:
+    """The same for a replica that its own class has made. What that has registered in it stays."""
+    own = vars(replica := copies[id(module)])
+    children, parameters, buffers = (
+        {name: copies.get(id(value)) for name, value in table.items()}
+        for table in registered(module)
+    )
+    if isinstance(replica, torch.jit.ScriptModule):  # its state is in C++
+        for name, child in children.items():
+            replica._modules[name] = child
+        for name, tensor in (parameters | buffers).items():
+            setattr(replica, name, tensor)
+    else:
+        for table, entries in zip(_TABLES, (children, parameters, buffers), strict=True):
+            own[table] = own[table] | entries
+        parameters = own["_parameters"]
+    own["_former_parameters"], own["_is_replica"] = parameters, True
 
 
 def attributes_to_rebind(module: nn.Module, found: dict[Any, Any]) -> dict[Any, Any]:

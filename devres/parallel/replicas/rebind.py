@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from graphlib import TopologicalSorter
 from typing import Any
 
+from devres.parallel.replicas._torch import Copies
 from devres.parallel.replicas.layouts import CannotCopy, Parts, instance_dict
 from devres.parallel.replicas.search import Node, References
-
-Copies = dict[int, Any]
-"""One replica's counterpart of each object, by the original's id."""
 
 
 class Rebinder:

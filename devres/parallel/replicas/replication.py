@@ -1,16 +1,17 @@
 """Makes replicas: shallow copies of the modules, then their tensors, then rebound references."""
 
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from devres.core.devices import resolve
 from devres.parallel.replicas import _torch, tensors
+from devres.parallel.replicas._torch import Copies
 from devres.parallel.replicas.cycles import Member, ReplicaCycles, on_cycles
 from devres.parallel.replicas.layouts import Layouts
-from devres.parallel.replicas.rebind import Copies, Rebinder
+from devres.parallel.replicas.rebind import Rebinder
 from devres.parallel.replicas.search import Inventory, References, keeps_plans, searched_attributes
 
 M = TypeVar("M", bound=nn.Module)
@@ -61,23 +62,23 @@ class Replication(Generic[M]):
         self._model, self._devices, self._cycles = model, devices, cycles
         self._inventory = Inventory(model)
         self._layouts = Layouts()
-        self._replicas: dict[int, list[nn.Module]] = {}
+        modules = self._inventory.modules
+        self._stock = [module for _, module in modules if not _torch.replicates_itself(module)]
+        self._copies = _torch.blank_replicas(self._stock, len(devices))
         # A class that makes its own replicas may give each one different attributes, so the search
         # starts from those replicas. For each, this has its original's id and its index.
         self._custom: dict[int, tuple[int, int]] = {}
         roots = []
-        for path, module in self._inventory.modules:
-            sources = [module]
+        for path, module in modules:
+            key, sources = id(module), [module]
             if _torch.replicates_itself(module):
-                sources = replicas = [_ask_for_replica(path, module) for _ in devices]
-                self._custom.update((id(r), (id(module), i)) for i, r in enumerate(replicas))
-            else:
-                replicas = _torch.blank_replicas(module, len(devices))
-            self._replicas[id(module)] = replicas
+                sources = [_ask_for_replica(path, module) for _ in devices]
+                for index, replica in enumerate(sources):
+                    self._copies[index][key], self._custom[id(replica)] = replica, (key, index)
             layout = self._layouts.of_module(module)
-            for replica in replicas if layout.fields else ():
-                values = layout.read(module) | layout.read(replica)
-                layout.write(replica, [(s, values[s]) for s in layout.fields if s in values])
+            for copies in self._copies if layout.fields else ():
+                values = layout.read(module) | layout.read(copies[key])
+                layout.write(copies[key], [(s, values[s]) for s in layout.fields if s in values])
             for source in sources:
                 attributes = layout.read(source) if layout.fields else vars(source)
                 if found := searched_attributes(attributes):
@@ -104,17 +105,15 @@ class Replication(Generic[M]):
         return self._complete(copies)
 
     def _complete(self, tensor_copies: list[list[Tensor]]) -> list[M]:
-        inventory, rebinder = self._inventory, Rebinder(self.references)
-        all_copies: list[Copies] = []
-        for index, row in enumerate(tensor_copies):
-            copies: Copies = {key: replicas[index] for key, replicas in self._replicas.items()}
-            copies.update(zip(map(id, inventory.tensors), row, strict=True))
+        inventory, all_copies, rebinder = self._inventory, self._copies, Rebinder(self.references)
+        keys = list(map(id, inventory.tensors))
+        for copies, row in zip(all_copies, tensor_copies, strict=True):
+            copies.update(zip(keys, row, strict=True))
             rebinder.copy_into(copies)
-            all_copies.append(copies)
-        for _, module in inventory.modules:
-            _torch.register(module, all_copies)
-        for tensor in inventory.tensors:
-            _torch.pass_on_attributes(tensor, all_copies)
+        _torch.register(self._stock, all_copies)
+        for key, index in self._custom.values():
+            _torch.register_in_custom(cast(nn.Module, inventory.owned[key]), all_copies[index])
+        _torch.pass_on_attributes(inventory.tensors, all_copies)
 
         circular = self._circular(rebinder) if self._cycles and self.references.reached else set()
         for index, copies in enumerate(all_copies):
@@ -146,7 +145,8 @@ class Replication(Generic[M]):
 
     def _circular(self, rebinder: Rebinder) -> set[int]:
         """The originals whose copies will refer to each other in circles."""
-        edges = [edge for edge in self.references.reached if edge[1] in self._replicas]
+        modules = {id(module) for _, module in self._inventory.modules}
+        edges = [edge for edge in self.references.reached if edge[1] in modules]
         edges += [(holder, key) for key, node in rebinder.nodes.items() for holder in node.holders]
         edges += [(original, key) for key, (original, _) in self._custom.items()]
         edges += [

@@ -4,7 +4,7 @@ import gc
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, groupby, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -137,7 +137,7 @@ class References:
                     if key not in nodes:
                         if skips_replicas and _torch.is_replica(child):
                             continue
-                        parts = layout.parts(child, owned)
+                        parts = () if self._is_flat_table(child) else layout.parts(child, owned)
                         nodes[key] = Node(child, layout, parts, layout.read(child))
                         queue.append(nodes[key])
                     nodes[key].holders.append(holder)
@@ -146,6 +146,13 @@ class References:
         """What a node refers to, less any large mass of plain data."""
         parts = self._without_plain_data(node.parts) if node.parts else ()
         return [*parts, *node.attributes.values()]
+
+    def _is_flat_table(self, obj: Any) -> bool:
+        """Whether it is a long list or dict of atoms, whose parts are then not worth listing."""
+        if type(obj) not in (list, dict) or len(obj) <= _FEW:
+            return False
+        values = obj if type(obj) is list else gc.get_referents(obj)
+        return not (self._searched(_classes(values[:_FEW])) or self._searched(_classes(values)))
 
     def _without_plain_data(self, parts: Parts) -> Parts:
         """Takes no Python step for each value, so that a million of them cost little.
@@ -173,17 +180,19 @@ class References:
         seen: set[int] = set()
         for _ in range(_DEEPEST_PLAIN_DATA):
             count += len(values)
-            searched = self._searched_classes(values)
+            searched = self._searched(classes := _classes(values))
             if not searched:
                 self._known_plain |= seen
                 return count
             if not all(issubclass(cls, _TRANSPARENT) for cls in searched):
                 return None
-            containers = list(compress(values, map(searched.__contains__, map(type, values))))
+            containers = values
+            if searched != classes:
+                containers = list(compress(values, map(searched.__contains__, map(type, values))))
             # Short rows of atoms, as in most tables, are cheaper to read than to keep track of.
             if searched <= {list, tuple} and sum(map(len, containers)) <= 8 * len(containers):
                 inside = gc.get_referents(*containers)
-                if not self._searched_classes(inside):
+                if not self._searched(_classes(inside)):
                     self._known_plain |= seen
                     return count + len(inside)
             # Other data may be shared or circular, so no container is opened twice.
@@ -195,8 +204,8 @@ class References:
             seen |= unseen
         return None
 
-    def _searched_classes(self, values: Parts) -> set[type]:
-        return set(filter(self._layouts.__getitem__, set(map(type, values))))
+    def _searched(self, classes: set[type]) -> set[type]:
+        return set(filter(self._layouts.__getitem__, classes))
 
     def ancestry(self, key: int) -> list[Node]:
         """The nodes on the shortest way from a root down to this one."""
@@ -210,6 +219,12 @@ class References:
         nodes = self.ancestry(key)
         steps = "".join(map(_step, nodes, nodes[1:]))
         return (self.root_paths[id(nodes[0].obj)] + steps).removeprefix(".")
+
+
+def _classes(values: Parts) -> set[type]:
+    """`groupby` passes over a run of one class twice as fast as a set, but starts a run slowly."""
+    runs = [cls for cls, _ in islice(groupby(values, type), _FEW)] if len(values) > _FEW else []
+    return set(runs if 0 < len(runs) < _FEW else map(type, values))
 
 
 def attribute_name(name: object) -> str:
