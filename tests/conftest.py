@@ -11,6 +11,11 @@ from devres.testing.simulation.probes import like_mps
 
 ON_CUDA = os.environ.get("DEVRES_TEST_DEVICES") == "cuda"
 
+# Inductor would start a Python that imports torch for each set of vector instructions that it
+# tries, and more of them to compile in. Neither bears on how it treats our operators.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 if not ON_CUDA:
     devres.testing.simulate(4)
 

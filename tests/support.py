@@ -2,34 +2,41 @@
 
 import os
 import subprocess
-import sys
+import tempfile
 import textwrap
 import threading
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests import interpreters
+
+ROOT = interpreters.ROOT
 
 
-def run_python(code_or_path, *args, timeout=120, env=None, check=True, cwd=None):
-    """Run a script (a Path, or a name ending in .py) or source text in a fresh interpreter.
+def run_python(code_or_path, *args, timeout=120, env=None, check=True, cwd=None, fresh=False):
+    """Run a script (a Path, or a name ending in .py) or source text in a process of its own.
 
+    That may find torch and `torch._dynamo` imported already, unless it is `fresh`.
     `env` is laid over this process's environment; a value of None removes the variable.
     """
     text = str(code_or_path)
     is_script = isinstance(code_or_path, Path) or (text.endswith(".py") and "\n" not in text)
-    program = [text] if is_script else ["-c", textwrap.dedent(text)]
-    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    variables = {**os.environ, "PYTHONPATH": search_path, **(env or {})}
-    result = subprocess.run(
-        [sys.executable, *program, *map(str, args)],
-        env={name: str(value) for name, value in variables.items() if value is not None},
-        cwd=cwd,
-        timeout=timeout,
-        capture_output=True,
-        text=True,
-    )
+    arguments = [text, *args] if is_script else ["-c", textwrap.dedent(text), *args]
+    with (
+        open(os.devnull) as stdin,
+        tempfile.TemporaryFile("a+") as stdout,
+        tempfile.TemporaryFile("a+") as stderr,
+    ):
+        process = interpreters.start(arguments, stdin, stdout, stderr, env, cwd, fresh)
+        try:
+            code = process.wait(timeout)
+        finally:
+            process.kill()
+            process.wait()
+        stdout.seek(0)
+        stderr.seek(0)
+        result = subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
     if check:
         assert result.returncode == 0, (
             f"exit code {result.returncode}\nstdout:\n{result.stdout}\nstderr:\n{result.stderr}"

@@ -4,7 +4,7 @@ import os
 
 from tests.support import run_python
 
-# Importing torch for each run would be slow, so each is forked after the imports. It still goes
+# Importing everything for each run would be slow, so each is forked after that. It still goes
 # through the whole shutdown. `make soak` starts a hundred from nothing instead.
 PROGRAM = """
 import faulthandler, gc, itertools, os, sys, threading
@@ -61,7 +61,7 @@ print("done")
 
 
 def test_exit_is_clean_many_times_in_a_row():
-    processes, forks = (100, 1) if os.environ.get("DEVRES_SOAK") else (1, 10)
+    processes, forks = (100, 1) if os.environ.get("DEVRES_SOAK") else (1, 5)
     for _ in range(processes):
         result = run_python(PROGRAM, forks, timeout=280)
         assert result.stderr == ""

@@ -101,7 +101,7 @@ def test_private_names_of_torch_are_confined():
 
 
 def test_importing_loads_no_optional_library_and_replaces_nothing_in_torch():
-    run_python("""
+    program = """
         import sys
         import torch
         from torch import nn
@@ -116,4 +116,5 @@ def test_importing_loads_no_optional_library_and_replaces_nothing_in_torch():
         assert not [name for name in optional if name in sys.modules]
         assert not torch.cuda.is_initialized()
         assert before == [dict(vars(owner)) for owner in owners]
-    """)
+    """
+    run_python(program, fresh=True)

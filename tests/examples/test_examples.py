@@ -1,6 +1,8 @@
 """The examples, run small."""
 
+import os
 import re
+import sys
 
 from tests.examples.output import EXAMPLES, assert_is_picture, percentage, table_rows
 from tests.support import run_python
@@ -18,7 +20,20 @@ def test_the_own_resource_is_short_and_builds_once_per_value():
 
 def test_the_unrolled_network_learns_and_its_ranks_agree(tmp_path):
     script = EXAMPLES / "unrolled_ddp.py"
-    output = run_python(script, "--size", 16, "--steps", 20, cwd=tmp_path, timeout=240).stdout
+    forking = f"""
+        import pickle, sys, torch
+        sys.path.insert(0, {str(EXAMPLES)!r})
+        import unrolled_ddp
+
+        def spawn(*arguments):  # Spawned ranks would take longer to import torch than to train.
+            arguments = pickle.loads(pickle.dumps(arguments))
+            torch.multiprocessing.start_processes(*arguments, start_method="fork")
+
+        torch.multiprocessing.spawn = spawn
+        unrolled_ddp.main()
+    """
+    program = script if os.environ.get("DEVRES_SOAK") or sys.platform != "linux" else forking
+    output = run_python(program, "--size", 16, "--steps", 20, cwd=tmp_path, timeout=240).stdout
     assert "networks of 2 ranks: 0.0\n" in output
     assert percentage(output, "Unrolled network") < percentage(output, "Untrained network")
     assert_is_picture(tmp_path / "out" / "unrolled_ddp.png")

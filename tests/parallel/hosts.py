@@ -1,14 +1,13 @@
 """Two hosts on one machine: network namespaces joined by a cable, or else loopback."""
 
 import contextlib
-import os
 import socket
 import subprocess
 import sys
 import tempfile
 
+from tests.interpreters import environment
 from tests.parallel.ranks import LOOPBACK, TIMEOUT
-from tests.support import ROOT
 
 # Reserved for documentation. They exist only inside the two namespaces, which have no other route.
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -20,8 +19,7 @@ class Hosts:
 
     def torchrun(self, script, *args, cwd):
         """Run one rank on each host, and return what each printed."""
-        search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        env = {**os.environ, **self.variables, "PYTHONPATH": search_path, "OMP_NUM_THREADS": "1"}
+        env = environment({**self.variables, "OMP_NUM_THREADS": 1})
         with contextlib.ExitStack() as stack:
             launched = []
             for rank, prefix in enumerate(self.prefixes):

@@ -1,4 +1,4 @@
-"""Runs tests on ranks that are started once per test file, since starting them takes seconds.
+"""Runs tests on ranks that are started once per test file.
 
     ranks = Ranks(2)
     launch = ranks.fixture()
@@ -7,13 +7,13 @@
     def test_something(rank): ...
 
 The function runs in every rank, with the environment that torchrun would set, on loopback.
-One launcher imports torch and forks the ranks, which then end as any script does.
+The ranks end as any script does.
 """
 
+import contextlib
 import importlib
 import multiprocessing.connection
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -25,6 +25,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import interpreters
 from tests.support import ROOT
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -58,8 +59,8 @@ class Ranks:
         if not self._ranks:
             self._start()
         module = os.path.relpath(function.__code__.co_filename, ROOT)[:-3].replace(os.sep, ".")
-        waiting = {pipe: rank for rank, (pipe, _) in enumerate(self._ranks) if rank != dying}
-        for pipe, _ in self._ranks:
+        waiting = {pipe: rank for rank, (pipe, _, _) in enumerate(self._ranks) if rank != dying}
+        for pipe, _, _ in self._ranks:
             pipe.send((module, function.__name__, args))
         failures, deadline = [], time.monotonic() + TIMEOUT
         while waiting and (
@@ -96,69 +97,42 @@ class Ranks:
             **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], self._count),
             **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GROUP_RANK": 0},
             **{"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": "test"},
-            **{"TORCHELASTIC_RESTART_COUNT": 0, "OMP_NUM_THREADS": 1, **LOOPBACK},
+            **{"TORCHELASTIC_RESTART_COUNT": 0, **LOOPBACK},
         }
-        ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(self._count)), strict=True)
-        logs = [tempfile.TemporaryFile("w+") for _ in ours]  # noqa: SIM115
-        descriptors = [each.fileno() for each in (*theirs, *logs)]
-        self._launcher = subprocess.Popen(
-            [sys.executable, "-m", __name__, *map(str, [self._simulated, *descriptors])],
-            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
-            cwd=ROOT,
-            stdout=subprocess.PIPE,
-            pass_fds=descriptors,
-            process_group=0,
-        )
-        for pipe in theirs:
-            pipe.close()
-        self._ranks = list(zip(ours, logs, strict=True))
+        arguments = ["-c", f"import {__name__} as ranks; ranks.serve({self._simulated})"]
+        for rank in range(self._count):
+            ours, theirs = multiprocessing.Pipe()
+            log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+            env = variables | {"RANK": rank, "LOCAL_RANK": rank}
+            with theirs, open(os.devnull, "w") as stdout:
+                process = interpreters.start(arguments, theirs, stdout, log, env, ROOT)
+            self._ranks.append((ours, log, process))
 
     def _stop(self, patience):
         """Each rank's exit code, and what it wrote to stderr."""
         ranks, self._ranks = self._ranks, []
-        if not ranks:
-            return []
-        for pipe, _ in ranks:
+        for pipe, _, _ in ranks:
             pipe.close()
-        try:
-            codes = list(map(int, self._launcher.communicate(timeout=patience)[0].split()))
-        except subprocess.TimeoutExpired:
-            os.killpg(self._launcher.pid, signal.SIGKILL)
-            self._launcher.communicate()
-            codes = [-signal.SIGKILL] * len(ranks)
-        self._store = None
-        outcomes = []
-        for code, (_, log) in zip(
-            codes or [self._launcher.returncode] * len(ranks), ranks, strict=True
-        ):
+        outcomes, deadline = [], time.monotonic() + patience
+        for _, log, process in ranks:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            process.kill()
+            code = process.wait()
             with log:
                 log.seek(0)
                 outcomes.append((code, log.read()))
+        self._store = None
         return outcomes
 
 
-def launch(simulated, *descriptors):
-    pipes, logs = descriptors[: len(descriptors) // 2], descriptors[len(descriptors) // 2 :]
-    torch.testing.assert_close(torch.ones(1), torch.ones(1))  # Its first call imports a lot.
-    children = []
-    for rank, (pipe, log) in enumerate(zip(pipes, logs, strict=True)):
-        if (child := os.fork()) == 0:
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-            os.dup2(log, sys.stderr.fileno())
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            for other in pipes[rank + 1 :]:
-                os.close(other)
-            return serve(pipe, simulated)
-        os.close(pipe)
-        children.append(child)
-    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children), flush=True)
-    os._exit(0)
-
-
-def serve(descriptor, simulated):
+def serve(simulated):
+    """A rank's life. Its orders come by way of stdin."""
+    os.environ["OMP_NUM_THREADS"] = "1"  # As torchrun sets it, but torch has read it already.
+    torch.set_num_threads(1)
     if simulated:
         importlib.import_module("devres.testing").simulate(simulated)
-    pipe = multiprocessing.connection.Connection(descriptor)
+    pipe = multiprocessing.connection.Connection(0)
     while True:
         try:
             module, name, args = pipe.recv()
@@ -171,7 +145,3 @@ def serve(descriptor, simulated):
             pipe.send(traceback.format_exc())
         else:
             pipe.send(None)
-
-
-if __name__ == "__main__":
-    launch(*map(int, sys.argv[1:]))

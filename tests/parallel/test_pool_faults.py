@@ -328,8 +328,10 @@ def test_what_cannot_be_mapped_is_named_at_the_call(module, batches, error, word
 
 
 PLAIN_PROCESS = """
-    import atexit, copy, itertools, os, torch, devres
+    import atexit, copy, itertools, os, warnings, torch, devres
     from torch.utils.data import DataLoader
+
+    warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
 
     @atexit.register
     def too_late():
@@ -373,7 +375,6 @@ PLAIN_PROCESS = """
 
 
 def test_a_plain_process_forks_and_exits_cleanly_with_live_pools():
-    variables = {"PYTHONWARNINGS": "ignore::DeprecationWarning", "CUDA_VISIBLE_DEVICES": ""}
-    result = run_python(PLAIN_PROCESS, env=variables)
+    result = run_python(PLAIN_PROCESS, env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.stdout.splitlines() == ["True", "True", "[1, 2]", "True"]
     assert result.stderr == ""

@@ -489,6 +489,6 @@ def lose_a_rank_then_exit_with_live_pools(rank, dying):
 
 
 def test_check_may_precede_the_scripts_own_group_and_a_rank_that_dies_fails_the_others():
-    ranks.end()  # Both need ranks of their own, which take seconds to start.
+    ranks.end()  # Both need ranks of their own.
     ranks.run(check_then_start_the_group)
     ranks.run(lose_a_rank_then_exit_with_live_pools, 1, dying=1)

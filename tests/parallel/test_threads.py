@@ -8,7 +8,9 @@ from tests.support import run_python
 def test_forks_and_a_quiet_exit():
     result = run_python(
         """
-        import atexit, os, signal, torch, devres, devres.testing
+        import atexit, os, signal, warnings, torch, devres, devres.testing
+
+        warnings.filterwarnings("ignore", "This process", DeprecationWarning)  # about forking
 
         def run():
             with torch.no_grad():
@@ -25,8 +27,7 @@ def test_forks_and_a_quiet_exit():
             os._exit(0 if run() else 1)
         print("child", os.waitpid(child, 0)[1])
         wrapper(x).sum().backward()
-    """,
-        env={"PYTHONWARNINGS": "ignore:This process:DeprecationWarning"},
+    """
     )
     assert (result.stdout, result.stderr) == ("child 0\nlate True\n", "")
 

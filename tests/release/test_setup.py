@@ -57,6 +57,6 @@ def test_without_a_gpu_pypis_serves(install_torch):
 @pytest.mark.skipif(not (ROOT / "setup.py").exists(), reason="needs the checkout")
 def test_windows_gets_one_sentence():
     program = "import runpy, setuptools, sys; sys.platform = 'win32'; runpy.run_path('setup.py')"
-    result = run_python(program, cwd=ROOT, check=False)
+    result = run_python(program, cwd=ROOT, check=False, fresh=True)
     assert result.returncode == 1
     assert result.stderr.count("\n") == 1 and "Windows" in result.stderr and "WSL" in result.stderr
