@@ -1,6 +1,7 @@
 """Derivatives of every kind, against those of the dense matrix."""
 
 import functools
+import os
 
 import pytest
 import torch
@@ -140,7 +141,10 @@ def test_gradients_match_the_dense_matrix(backend, name, shape, sign, fft_order)
     assert max(map(error, *gradients)) < 1e-10
 
 
-@every_case
+# That of "normal" is the slowest by far, and test_normal_derivatives.py has one much like it.
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name != "normal" or os.environ.get("DEVRES_SOAK")]
+)
 def test_gradcheck_and_gradgradcheck(name):
     ours, _, inputs = CASES[name]()
     torch.manual_seed(0)

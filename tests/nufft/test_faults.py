@@ -81,7 +81,7 @@ def test_forked_children_compute_after_a_multithreaded_parent():
     assert sum(total(op, "plans") for op in ops) == plans
     assert sum(total(op, "builds") for op in ops) == builds
     """,
-        env={"OMP_NUM_THREADS": None, "OMP_WAIT_POLICY": "passive"},
+        env={"OMP_NUM_THREADS": None, "OMP_WAIT_POLICY": "PASSIVE"},
     )
 
 
@@ -132,7 +132,7 @@ def test_a_fork_limits_the_child_only_after_threads_and_spares_other_threads_wor
     assert codes == [0] * 12
     assert all(isinstance(each, float) and each < 1e-5 for each in errors), errors
     """,
-        env={"OMP_NUM_THREADS": None, "OMP_WAIT_POLICY": "passive"},
+        env={"OMP_NUM_THREADS": None, "OMP_WAIT_POLICY": "PASSIVE"},
     )
 
 
