@@ -221,8 +221,12 @@ named_range: Callable[[str], AbstractContextManager[object]] = find(
 )
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
+def count_writes(tensor: Tensor) -> int:
+    """How often torch has written to it in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor keeps no count
+        return 0
 
 
 # Operators

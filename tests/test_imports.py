@@ -21,8 +21,8 @@ MAY_USE = {
     "operator": {"core", "_torch"},
     "cuda": {"operator", "core", "_libraries"},
     "nufft": {"cuda", "operator", "core", "_libraries", "_torch"},
-    "parallel": {"core", "_torch"},
-    "testing": {"operator", "core", "_torch"},
+    "parallel": {"core", "_nested", "_torch"},
+    "testing": {"operator", "core", "_nested", "_torch"},
 }
 PRIVATE_IN_MODULES_AND_TENSORS = {
     "_parameters",

@@ -4,23 +4,19 @@ torch views them as pairs of reals out of autograd's sight. That fails on a lazy
 forward or in backward, and a negative `dim` then counts the axis of the pairs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import scatter_gather
 
+from devres import _nested
+
 Device = int | torch.device
 
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    """The tensors that `scatter` would split, or `gather` join."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+tensors_in = partial(_nested.tensors_in, like_scatter=True)
 
 
 def scatter(value: Any, devices: Sequence[Device], dim: int) -> list[Any]:

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from devres.core.devices import HOST, current_stream, has_streams, new_stream
+from devres._nested import tensors_in
+from devres.core.devices import HOST, current_stream, finish_current_stream, has_streams, new_stream
 from devres.parallel.replicas.layouts import ATOMS, Layout, instance_dict, layout_of
 
 _SCALARS = ATOMS - {bytearray}
@@ -173,6 +174,4 @@ def _map_tensors(
 
 
 def _holds_tensor(value: object) -> bool:
-    if isinstance(value, Mapping | tuple | list):
-        return any(map(_holds_tensor, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, Tensor)
+    return next(tensors_in(value), None) is not None

@@ -77,14 +77,6 @@ def is_replica(obj: object) -> bool:
     return issubclass(type(obj), nn.Module) and "_is_replica" in vars(obj)
 
 
-def count_writes(tensor: Tensor) -> int:
-    """How often torch has written to it in place."""
-    try:
-        return tensor._version
-    except RuntimeError:  # an inference tensor keeps no count
-        return 0
-
-
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

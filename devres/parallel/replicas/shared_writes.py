@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from devres.parallel.replicas import _torch
+from devres import _torch
 from devres.parallel.replicas.layouts import Attributes, instance_dict, layout_of
 from devres.parallel.replicas.search import Node, References, attribute_name, item_name, keeps_plans
 

@@ -3,7 +3,7 @@
 import gc
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from devres import _torch
+from devres._nested import tensors_in
 from devres.testing.contract.interleaving import untraced
 
 _MAX_OBJECTS_SEARCHED = 10_000
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested tuples, lists and dicts."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for element in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(element)
 
 
 def on_host(tensors: list[Tensor]) -> list[Tensor]:
@@ -130,9 +122,9 @@ class WriteWatch:
 
     def _observe(self, thread: int, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inputs = [t for t in tensors_in((args, kwargs)) if _has_own_memory(t)]
-        versions = [_version_of(tensor) for tensor in inputs]
+        versions = [_torch.count_writes(tensor) for tensor in inputs]
         result = func(*args, **kwargs)
-        written = [t for t, v in zip(inputs, versions, strict=True) if _version_of(t) != v]
+        written = [t for t, v in zip(inputs, versions, strict=True) if _torch.count_writes(t) != v]
         outputs = [t for t in (*tensors_in(result), *written) if _has_own_memory(t)]
         for tensor in inputs:
             _, writers = self._writes.get((tensor.device, tensor.data_ptr()), (None, []))
@@ -149,8 +141,3 @@ class WriteWatch:
 def _has_own_memory(tensor: Tensor) -> bool:
     """False for sparse, meta and empty tensors too."""
     return _torch.has_own_memory(tensor) and tensor.data_ptr() != 0
-
-
-def _version_of(tensor: Tensor) -> int:
-    """How often torch has written to the tensor. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else _torch.version_of(tensor)

@@ -9,14 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from devres._nested import tensors_in
 from devres.core.resource import DeviceResource
-from devres.testing.contract.observation import (
-    SeededInputs,
-    devices_held_by,
-    difference,
-    on_host,
-    tensors_in,
-)
+from devres.testing.contract.observation import SeededInputs, devices_held_by, difference, on_host
 
 # One set of random inputs for each of the threads that run together.
 SEEDS = range(4)
