@@ -108,9 +108,10 @@ def _read_kspace(file: File, hints: Hints, on_grid: bool) -> tuple[Array, tuple[
     # Off the grid, BART's own layout leaves the first axis to the trajectory's coordinates.
     if not layout and formats.format_of(file) == "bart" and (on_grid or len(values) == 1):
         layout, bart_shape = layouts.of_bart(file, values.shape), values.shape[:3]
-    if hints.slice and "z" not in (layout or ""):
-        raise BadFile(file, "has no axis of slices for --slice. Name one in --axes.")
-    return layouts.squeezed(file, values, layout, hints.slice), bart_shape
+    array = layouts.squeezed(file, values, layout, hints.slice)
+    if hints.slice and array.values.size == values.size:
+        raise BadFile(file, "holds one slice. Leave out --slice, or name their axis in --axes.")
+    return array, bart_shape
 
 
 def _read_points(file: File, hints: Hints) -> Array:

@@ -234,7 +234,13 @@ def test_slices_are_picked_and_not_taken_for_frames(load, example, tmp_path):
         with refused("--slice"):
             load(slices, None, wrong)
 
+    with refused("--slice"):
+        load(slices[:1], None, f"{flags} --slice 1")
+
     path, write = tmp_path / "k.cfl", example("formats").write_bart
+    write(path, GRID.transpose(1, 2, 0)[None])
+    with refused("--slice"):
+        load(path, None, "--slice 1")
     write(path, slices.transpose(2, 3, 1, 0).reshape(1, 9, 12, 3, *[1] * 9, 2))
     with refused("slices 0 to 1"):
         load(path)
