@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import devres
+from devres.testing.simulation.probes import stream_log
 from tests.parallel.pool_modules import PATIENCE, Calls, Planned, count_builds, numbered
 
 
@@ -249,6 +250,17 @@ def test_sparse_tensors_pass_through():
     matrix = torch.eye(3).to_sparse()
     with devres.Pool(Calls(lambda m: m * 2), ["cpu"]) as pool:
         torch.testing.assert_close(next(pool.map([matrix])), matrix * 2)
+
+
+def test_what_cannot_be_recorded_on_a_stream_stays_off_the_side_streams(devices):
+    """Its memory would otherwise go to the next upload while the module still reads it."""
+    ragged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
+    with devres.Pool(Calls(lambda x: x * 2), devices[:1]) as pool, stream_log() as calls:
+        (result,) = pool.map([ragged])
+    assert torch.equal(result.values(), 2 * ragged.values())
+    assert "synchronize_stream" in [call.kind for call in calls]
+    own = torch.accelerator.current_stream(devices[0]).stream_id
+    assert {call.stream for call in calls} - {None} == {own}
 
 
 def test_results_are_not_left_in_pinned_memory():

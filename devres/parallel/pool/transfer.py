@@ -64,13 +64,21 @@ class SideStreams:
             source = tensor.device
             if source == target:
                 return tensor
+            with_streams = [device for device in (source, target) if has_streams(device)]
+            if not _is_plain(tensor) or {source, target} - {HOST, *with_streams}:
+                return _copy_and_wait(tensor, target, sent.events, with_streams)
             # A copy between two GPUs involves the current stream of both, so both are replaced.
-            sides = {d: self._side(d) for d in (source, target) if has_streams(d)}
+            sides = {device: self._side(device) for device in with_streams}
             if source in sides and source not in used:
                 for event in sent.events:
                     sides[source].wait_event(event)
             used.update(sides)
-            return _copy(tensor, target, sides)
+            with contextlib.ExitStack() as stack:
+                for stream in sides.values():
+                    stack.enter_context(stream)
+                if source in sides:
+                    tensor.record_stream(sides[source])
+                return tensor.to(target, non_blocking=True)
 
         value = _map_tensors(sent.value, move, {})
         return InFlight(value, [*sent.events, *(stream.record_event() for stream in used.values())])
@@ -81,19 +89,19 @@ class SideStreams:
         return self._streams[device]
 
 
-def _copy(tensor: Tensor, target: torch.device, sides: dict[torch.device, torch.Stream]) -> Tensor:
-    with contextlib.ExitStack() as stack:
-        for stream in sides.values():
-            stack.enter_context(stream)
-        # Without events, as on MPS, nobody could wait for an asynchronous copy.
-        if _is_plain(tensor) and {tensor.device, target} <= {HOST, *sides}:
-            if tensor.device in sides:
-                tensor.record_stream(sides[tensor.device])
-            return tensor.to(target, non_blocking=True)
-        moved = tensor.to(target)
-        for stream in sides.values():  # The allocator cannot be told which streams use this tensor.
-            stream.synchronize()
-        return moved
+def _copy_and_wait(
+    tensor: Tensor, target: torch.device, ready: list[torch.Event], devices: list[torch.device]
+) -> Tensor:
+    """For devices without events, as MPS is, and for tensors that cannot be recorded on a stream.
+
+    The allocator would not know that the module still reads such a tensor. If its memory came from
+    a side stream, the next upload could overwrite it. So this copies on the current streams.
+    """
+    wait_for(ready)
+    moved = tensor.to(target)
+    for device in devices:
+        finish_current_stream(device)
+    return moved
 
 
 def receive(sent: InFlight, device: torch.device) -> Any:
