@@ -3,7 +3,17 @@
 gloo reports a rank that has died, but it has no heartbeat, and its only defence against a silent
 host is a time limit on each wait. A wait for a result can have none, since a batch may take hours.
 So each link has a thread that sends, if only a heartbeat, and one that receives: silence then means
-that the other rank is gone. `send_object_list` would put a whole message under one time limit.
+that the other rank is gone.
+
+Meeting, gathering and the transport itself are torch.distributed's. Its other tools do not fit:
+
+- `send_object_list` and `recv_object_list` take no time limit but the group's, which must be long
+  enough for ranks to arrive. It would also cover a whole message, so a large state on a slow
+  network would pass for a lost rank.
+- `monitored_barrier` finds the ranks that do not call it in time. All would have to call it in
+  step, and to agree on the last call, whereas a heartbeat rides on a link that is there already.
+- A store has no wait for whichever rank answers first, and would route every result through the
+  process that hosts it, which may itself be the one that is lost.
 """
 
 import atexit
