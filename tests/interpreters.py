@@ -37,9 +37,10 @@ _SERVERS_ENVIRONMENT = environment()
 
 def start(arguments, stdin, stdout, stderr, env=None, cwd=None, fresh=False):
     """Like `Popen([sys.executable, *arguments])`, for a script or `-c`. Streams are open files."""
+    read_at_start = [name for name in env or () if name.startswith(_READ_AT_START)]
     env, arguments = environment(env), list(map(str, arguments))
-    differing = env.items() ^ _SERVERS_ENVIRONMENT.items()
-    if fresh or not _MAY_FORK or any(name.startswith(_READ_AT_START) for name, _ in differing):
+    fresh = fresh or any(env.get(name) != _SERVERS_ENVIRONMENT.get(name) for name in read_at_start)
+    if fresh or not _MAY_FORK:
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
         return subprocess.Popen([sys.executable, *arguments], env=env, cwd=cwd, **streams)
     return _Forked((arguments, env, os.path.abspath(cwd or ".")), [stdin, stdout, stderr])
