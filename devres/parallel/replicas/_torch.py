@@ -88,17 +88,14 @@ def pass_on_attributes(tensors: Iterable[Tensor], all_copies: list[Copies]) -> N
         if kind is not nn.Parameter and kind is not Tensor:  # a subclass may keep its data there
             continue
         own = vars(tensor)
+        found = {k: v for k, v in own.items() if not k.startswith(_TENSOR_MARKS)} if own else {}
         # Only a leaf may pass for a Parameter: a module refuses to be assigned any other that does.
         if (kind is nn.Parameter or "_is_param" in own) and not all_copies[0][key].requires_grad:
-            for copies in all_copies:
-                if (copy := copies[key]) is not tensor:
-                    copy._is_param = True
-        if own and (
-            found := [item for item in own.items() if not item[0].startswith(_TENSOR_MARKS)]
-        ):
-            for copies in all_copies:
-                if (copy := copies[key]) is not tensor:
-                    vars(copy).update((name, copies.get(id(v), v)) for name, v in found)
+            found["_is_param"] = True
+        for copies in all_copies if found else ():
+            if (copy := copies[key]) is not tensor:
+                rebound = {n: copies.get(id(v), v) for n, v in found.items()} if own else found
+                copy.__dict__.update(rebound)
 
 
 def replicates_itself(module: nn.Module) -> bool:
@@ -147,7 +144,7 @@ def register(modules: Sequence[nn.Module], all_copies: list[Copies]) -> None:
         for name, value in getattr(module, table).items()
     ]
     for copies in all_copies:
-        attributes = list(map(vars, map(copies.__getitem__, keys)))
+        attributes: list[Any] = list(map(vars, map(copies.__getitem__, keys)))
         for own in attributes:
             own["_modules"], own["_buffers"] = {}, {}
             own["_parameters"] = own["_former_parameters"] = {}
@@ -157,7 +154,8 @@ def register(modules: Sequence[nn.Module], all_copies: list[Copies]) -> None:
 
 def register_in_custom(module: nn.Module, copies: Copies) -> None:
     """The same for a replica that its own class has made. What that has registered in it stays."""
-    own = vars(replica := copies[id(module)])
+    replica = copies[id(module)]
+    own = replica.__dict__
     children, parameters, buffers = (
         {name: copies.get(id(value)) for name, value in table.items()}
         for table in registered(module)
