@@ -113,8 +113,12 @@ class DataParallel(nn.DataParallel[M]):
         shares = zip(devices, replicas, inputs, kwargs or [{}] * len(replicas), strict=True)
         jobs = [Job(partial(_call_replica, state, *share)) for share in shares]
         shared_writes = replicas.shared_writes if isinstance(replicas, _Replicas) else None
-        del replicas, shares  # a traceback would keep their device memory
-        outputs = self._devres_runtime.run(devices, jobs)
+        # The replicas are dropped here, and not by their threads: torch lets go of the GIL for each
+        # tensor that it frees, and a thread would have to win it back from those still running.
+        try:
+            outputs = self._devres_runtime.run(devices, jobs)
+        finally:
+            del replicas, shares  # a traceback would keep their device memory
         if shared_writes is not None:
             shared_writes.warn()
         for index, output in enumerate(outputs):
