@@ -109,7 +109,8 @@ class Call:
         (x, *others), tensors = inputs[:count], dict(zip(passed, inputs[count:], strict=True))
         if self.frozen is not None:
             for name, snapshot in self.frozen.tensors().items():
-                live, tensors[name] = tensors.get(name), snapshot.detach()
+                live = tensors.get(name)
+                tensors[name] = snapshot.detach() if snapshot.layout == torch.strided else snapshot
                 if live is not None:
                     tensors[name] = _WithHistory.apply(tensors[name], live.to(snapshot.device))
 

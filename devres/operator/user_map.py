@@ -79,7 +79,9 @@ class UserMap(LinearMap):
 
     def derivative(self, call: FrozenCall, x: Tensor, tangents: Tensors) -> Tensor:
         source = call.frozen.view if isinstance(call.frozen, _FrozenOperator) else call.owner
-        op = standing_in(source, {name: each.to(x.device) for name, each in call.tensors.items()})
+        # Under torch.func, even an idle `to` raises for a sparse CSR tensor.
+        own = {n: t if t.device == x.device else t.to(x.device) for n, t in call.tensors.items()}
+        op = standing_in(source, own)
         _torch.drop_hooks(op)  # such as FSDP's, which must not fire again during backward
         given = {name: each.to(x.device) for name, each in tangents.items()}
         given = self._arguments(op, given)

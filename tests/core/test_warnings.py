@@ -285,4 +285,4 @@ for model in models:
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo takes no substitute for a method")
 @pytest.mark.parametrize("dynamo_is_imported", ["before", "after"])
 def test_dynamo_gives_that_advice_too(dynamo_is_imported):
-    run_python(ONE_GRAPH, dynamo_is_imported)
+    run_python(ONE_GRAPH, dynamo_is_imported, fresh=dynamo_is_imported == "after")

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from devres import LinearOperator
+from devres.testing import check_resource
 from tests.operator.operators import (
     BatchedSines,
     Sines,
@@ -358,7 +359,7 @@ class ScaledMatrix(LinearOperator):
         return y @ plan
 
     def derivative(self, x, gain):
-        return gain * x @ self.matrix.to_dense().T
+        return gain / self.gain * self(x)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support", "ignore:Dynamo does not know")
@@ -368,10 +369,11 @@ def test_a_sparse_matrix_may_be_fixed_but_not_learned(layout):
     op = ScaledMatrix(dense.to_sparse(layout=layout))
     for jacobian in func.jacfwd, func.jacrev:
         assert_close(jacobian(op)(x), 2 * dense)
-        if layout == torch.sparse_coo:  # under torch.func, derivative() could not touch the other
-            assert_close(jacobian(lambda gain: op(x, gain=gain))(op.gain), dense @ x)
+        assert_close(jacobian(lambda gain: op(x, gain=gain))(op.gain), dense @ x)
     for run in op, torch.compile(op, backend="eager"), torch.export.export(op, (x,)).module():
         assert_close(torch.autograd.grad(run(x).sum(), [*run.parameters()])[0], (dense @ x).sum())
+    with pytest.warns(UserWarning, match="has only cpu.*sparse"):
+        check_resource(op)
 
     op.matrix.requires_grad_()
     with pytest.raises(TypeError, match=r"ScaledMatrix: `matrix` is sparse.*dense parameter"):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from devres.core import devices, standing_in
+from devres.core import devices, standing_in, state_tensors
 from devres.core.resource import DeviceResource
 from devres.operator import LinearOperator
 from devres.testing.contract import operators, promises
@@ -57,7 +57,7 @@ def check_resource(
             found = _findings(trial, promises.BASIC + operators.PROMISES)
         return found
 
-    places = _devices()
+    places = _devices(resource)
     indices = [device.index for device in places if device.type != "cpu"]
     with (
         torch.random.fork_rng(indices, device_type=places[0].type),
@@ -79,12 +79,16 @@ def check_resource(
         raise AssertionError(f"{type(resource).__name__} breaks {count}:\n{listed}") from cause
 
 
-def _devices() -> list[torch.device]:
+def _devices(resource: DeviceResource) -> list[torch.device]:
     found = devices.accelerators() or [devices.HOST]
+    cure = "Call devres.testing.simulate(2) first."
+    is_sparse = any(each.layout != torch.strided for each in state_tensors(resource).values())
+    if is_sparse and found[0].type == "sim":
+        found, cure = [devices.HOST], "Simulated devices cannot hold its sparse tensors."
     if len(found) == 1:
         warnings.warn(
             f"check_resource has only {found[0]}, so it cannot notice a plan on the wrong "
-            "device. Call devres.testing.simulate(2) first.",
+            f"device. {cure}",
             stacklevel=3,
         )
     return found
