@@ -372,8 +372,9 @@ def test_a_sparse_matrix_may_be_fixed_but_not_learned(layout):
         assert_close(jacobian(lambda gain: op(x, gain=gain))(op.gain), dense @ x)
     for run in op, torch.compile(op, backend="eager"), torch.export.export(op, (x,)).module():
         assert_close(torch.autograd.grad(run(x).sum(), [*run.parameters()])[0], (dense @ x).sum())
-    with pytest.warns(UserWarning, match="has only cpu.*sparse"):
-        check_resource(op)
+    if layout == torch.sparse_coo:  # the check tries deepcopy, which torch lacks for the other
+        with pytest.warns(UserWarning, match="has only cpu.*sparse"):
+            check_resource(op)
 
     op.matrix.requires_grad_()
     with pytest.raises(TypeError, match=r"ScaledMatrix: `matrix` is sparse.*dense parameter"):
