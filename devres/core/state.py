@@ -1,7 +1,6 @@
 """Which members of a module are its state or its settings, and what devres asks about them."""
 
 import collections
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from logging import Logger
@@ -129,8 +128,8 @@ def members(module: nn.Module, is_child: bool = False) -> list[Member]:
     former = attributes.get(_torch.FORMER_PARAMETERS, ())  # plain attributes in torch's replicas
     found: list[Member] = [
         (name, attributes[name], PARAMETERS if name in former else None)
-        for name in itertools.filterfalse(skipped.__contains__, attributes)
-        if name not in not_state
+        for name in attributes
+        if name not in skipped and name not in not_state
     ]
     for table in PARAMETERS, BUFFERS, MODULES:
         if attributes[table]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.utils.dlpack import to_dlpack
 
 from devres import _torch
 from devres.core import (
@@ -250,15 +251,15 @@ def _result_shape(
 
 def _run(op: Any, plan: object, x: Tensor, adjoint: bool) -> Tensor:
     """Copy the data in and the results out, since the library may overwrite or reuse either."""
-    on_host, source = op.arrays == "numpy", x.detach() if x.requires_grad else x
+    on_host, source = op.arrays == "numpy", x
     # NumPy has no bfloat16.
-    is_moved = on_host and (not x.is_cpu or x.dtype == torch.bfloat16)
-    if is_moved:
-        source = source.cpu().float() if x.dtype == torch.bfloat16 else source.cpu()
-    # By torch, which would refuse to free or resize a tensor whose memory NumPy had seen.
-    data: Any = source.clone() if source.is_contiguous() else source.contiguous()
+    if on_host and (not x.is_cpu or x.dtype is torch.bfloat16):
+        source = x.detach().cpu().float() if x.dtype is torch.bfloat16 else x.detach().cpu()
+    data: Any
     if on_host:
-        data = data.numpy()
+        data = np.from_dlpack(_Memory(source)).copy()
+    else:
+        data = x.detach().clone(memory_format=torch.contiguous_format)
 
     if adjoint:
         method, before, after = op.rmatvec, op.output_shape, op.input_shape
@@ -266,22 +267,35 @@ def _run(op: Any, plan: object, x: Tensor, adjoint: bool) -> Tensor:
         method, before, after = op.matvec, op.input_shape, op.output_shape
     batch = data.shape[: data.ndim - len(before)]
     out: Any = np.empty(batch + after, data.dtype) if on_host else data.new_empty(batch + after)
-    pairs = [(data, out)]
+    items, targets, shape = data, out, after
+    indices: Sequence[object] = [...]  # with an ellipsis, even a single number stays an array
     if batch or op.batched:
         count = math.prod(batch)
         items, targets = data.reshape((count, *before)), out.reshape((count, *after))
-        indices = [()] if op.batched else [(index, ...) for index in range(count)]
-        pairs = [(items[index], targets[index]) for index in indices]
+        if op.batched:
+            shape = (count, *after)
+        else:
+            indices = range(count) if before else [(index, ...) for index in range(count)]
 
-    for item, target in pairs:
-        result = method(plan, item)
-        is_alike = type(result) is type(target) and result.dtype == target.dtype
-        if not (is_alike and result.shape == target.shape):
+    kind, dtype = type(out), out.dtype
+    for index in indices:
+        result = method(plan, items[index])
+        if not (type(result) is kind and result.dtype is dtype and result.shape == shape):
             name = f"{type(op).__name__}.{'rmatvec' if adjoint else 'matvec'}()"
-            result = _converted(name, result, tuple(target.shape), x, on_host)
-        target[...] = result if on_host else result.detach()
+            result = _converted(name, result, shape, x, on_host)
+        targets[index] = result if on_host else result.detach()
     results: Tensor = torch.from_numpy(out) if on_host else out
-    return results.to(x.device, x.dtype) if is_moved else results
+    return results if source is x else results.to(x.device, x.dtype)
+
+
+class _Memory:
+    """Shows NumPy a tensor's values. After `.numpy()`, torch would refuse to free them for FSDP."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor.detach().clone() if tensor.is_conj() or tensor.is_neg() else tensor
+
+    def __dlpack__(self, /, **options: object) -> Any:
+        return to_dlpack(self.tensor)
 
 
 def _converted(name: str, result: Any, shape: tuple[int, ...], x: Tensor, on_host: bool) -> Any:

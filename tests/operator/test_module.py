@@ -88,6 +88,13 @@ def test_the_methods_get_contiguous_data_without_history_or_autocast(arrays):
         assert torch.equal(Plain(check, arrays=arrays)(x), x)
 
 
+def test_the_data_s_memory_can_still_be_freed_as_fsdp_does():
+    x = nn.Parameter(torch.ones(3))
+    y = Plain(lambda x: 2 * x, arrays="numpy")(x)
+    x.untyped_storage().resize_(0)
+    assert y.tolist() == [2, 2, 2]
+
+
 def test_the_result_may_be_edited_in_place():
     op = make(Sines)
     x = data_for(op, 2).requires_grad_()
