@@ -20,7 +20,7 @@ from tests.operator.operators import (
     tensor,
     total,
 )
-from tests.support import run_together
+from tests.support import run_python, run_together
 
 KINDS = pytest.mark.parametrize("kind", [Sines, BatchedSines, Solve])
 
@@ -206,6 +206,27 @@ def test_threads_never_share_a_buffer():
             assert_close(gradients(op(x), op.values), gradients(x @ op.dense().T, op.values))
 
     run_together(4, work)
+
+
+def test_threads_that_share_a_parameter_do_not_deadlock_in_torch():
+    """In a process of its own, since a thread that hangs with the GIL stops every timer."""
+    program = """
+        import sys
+        from tests.operator.operators import Sines, data_for, make
+        from tests.support import run_together
+
+        op = make(Sines, learned=True)
+        x = data_for(op)
+        op(x)
+        sys.setswitchinterval(1e-5)
+
+        def work(thread):
+            for _ in range(1500):
+                op(x) if thread % 2 else [op.values.sin().sum().item() for _ in range(10)]
+
+        run_together(4, work)
+    """
+    run_python(program, timeout=60)
 
 
 def test_copies_and_saved_modules_are_whole_and_independent():
