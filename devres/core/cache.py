@@ -242,8 +242,10 @@ def read_settings(resource: Lookup, shelf: Shelf, may_lower: bool) -> None:
 
 
 @_torch.never_compiled
-def settle(entry: Entry) -> None:
+def settle(entry: Entry, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     """Called by the extension if there is work to do once a `with`, or a kept lease, has ended."""
+    if is_finalizing():  # as in `Cache.__del__`
+        return
     entry.pass_on_writes()
     if entry.outdated:
         release_when_idle(entry)

@@ -41,6 +41,7 @@ class Call:
     def anew(self) -> "Call":
         return Call(self.linear_map, self.owner, self.names)
 
+    @_torch.never_compiled  # Dynamo would get here after a graph break in the caller
     def apply(self, tensors: Sequence[Tensor], x: Tensor, adjoint: bool) -> Tensor:
         if self.frozen is not None and _torch.are_ordinary(x, tensors):  # a plain backward pass
             return self.run(x, self.read(tensors), adjoint)

@@ -362,7 +362,7 @@ class ScaledMatrix(LinearOperator):
         return gain / self.gain * self(x)
 
 
-@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support", "ignore:Dynamo does not know")
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_a_sparse_matrix_may_be_fixed_but_not_learned(layout):
     dense, x = torch.randn(3, 3).triu(), torch.randn(3)

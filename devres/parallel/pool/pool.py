@@ -135,6 +135,7 @@ class Pool:
     def _map(self, batches: Iterable[Any], progress: bool | None) -> Generator[Any, None, None]:
         begin = LocalMap if self._ranks is None else self._ranks.begin
         call, watch = begin(self._workers, self._output_device), _CollectorWatch()
+        is_finalizing = sys.is_finalizing  # By then the threads, and maybe globals, are gone.
         try:
             call.start(self._module, batches)
             yield None
@@ -155,7 +156,8 @@ class Pool:
             call.fail(error)
             raise
         finally:
-            call.stop(wait=not (watch.is_collecting() or sys.is_finalizing()))
+            if not is_finalizing():
+                call.stop(wait=not watch.is_collecting())
 
     def _close(self, error: BaseException | None) -> None:
         is_orderly = isinstance(error, GeneratorExit) or (
