@@ -8,6 +8,7 @@ fork would not be the same as a new process, each one starts from nothing instea
 import atexit
 import functools
 import gc
+import importlib.util
 import multiprocessing.connection
 import os
 import signal
@@ -83,7 +84,11 @@ def _server():
 def serve():
     """Returns only in a child, with the code that it is to run."""
     import torch
-    import torch._dynamo  # Optimizers and DDP import it.
+
+    # Optimizers and DDP import it. But it loads any triton, which reports leaks at an exit that
+    # leaves daemon threads running.
+    if importlib.util.find_spec("triton") is None:
+        import torch._dynamo
 
     torch.testing.assert_close(torch.ones(1), torch.ones(1))  # Its first call imports a lot.
     gc.freeze()
