@@ -68,11 +68,11 @@ def in_order(self, x):
 def time_against_stock(device):
     x = torch.randn(16, 8, device=device)
     model = small_layers(device)
-    tangled = copy.deepcopy(model)
-    tangled.order = list(tangled)
-    tangled.forward = types.MethodType(in_order, tangled)
+    with_references = copy.deepcopy(model)
+    with_references.order = list(with_references)
+    with_references.forward = types.MethodType(in_order, with_references)
     stock = checked(nn.DataParallel(model), x)
-    plain, rebound = (checked(devres.DataParallel(each), x) for each in (model, tangled))
+    plain, rebound = (checked(devres.DataParallel(each), x) for each in (model, with_references))
 
     def compare(what, wrapper, step, limit):
         rounds = [[clocked(step, each) for each in (wrapper, stock)] for _ in range(30)]

@@ -19,7 +19,7 @@ from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def find(name: str, fallback: Any) -> Any:
@@ -157,7 +157,7 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled(function: F) -> F:
     """Keep torch.compile out of a function and all that it calls.
 
     `torch.compiler.disable` does the same, but takes a second to import.

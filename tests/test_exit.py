@@ -11,7 +11,7 @@ import faulthandler, gc, itertools, os, sys, threading
 import finufft, numpy, pyfftw, torch
 import devres, devres.nufft
 from devres import DataParallel, Pool
-from devres.nufft.convolution.workspace import Layout, Workspace
+from devres.nufft.convolution.workspace import BufferLayout, Workspace
 
 torch.set_num_threads(1)
 devices = devres.testing.simulate(2)
@@ -32,7 +32,7 @@ class Model(torch.nn.Module):
         return self.op(self.gain * x).abs()
 
 def keep_convolving():  # on arrays, since torch itself aborts if it is running in a daemon thread
-    plan = Workspace(Layout((8, 8), torch.complex64, "pyfftw", lanes=2, whole_images=True))
+    plan = Workspace(BufferLayout((8, 8), torch.complex64, "pyfftw", lanes=2, whole_images=True))
     kernel, (images, out) = numpy.ones((1, 1, 16, 16), "f"), numpy.ones((2, 500, 1, 8, 8), "F")
     while True:
         plan.apply(kernel, numpy.zeros((1, 1, 3), "i"), images, None, out, False, False)

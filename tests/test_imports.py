@@ -1,6 +1,7 @@
-"""What importing devres costs, and which way imports point."""
+"""What importing devres costs, which way imports point, and how things are named."""
 
 import ast
+import collections
 import graphlib
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import devres
+from devres.nufft.backends import BACKENDS
 from tests.support import run_python
 
 PACKAGE = Path(devres.__file__).parent
@@ -85,6 +87,17 @@ def test_no_module_names_another_in_a_string():
         if node.value.rstrip(".") in MODULES.keys() - public
     }
     assert not named
+
+
+def test_no_two_classes_share_a_name():
+    names = collections.Counter(
+        node.name.lstrip("_")
+        for path in MODULES.values()
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    # Each NUFFT backend has a `Plan`, which is used with its file's name, as in `ducc0.Plan`.
+    assert {name: count for name, count in names.items() if count > 1} == {"Plan": len(BACKENDS)}
 
 
 def test_private_names_of_torch_are_confined():

@@ -45,7 +45,7 @@ from devres._native import Lookup
 from devres.core import devices, state
 from devres.core.key import Key, Snapshot, describe
 from devres.core.thrashing import History
-from devres.core.view import Frozen
+from devres.core.view import PlanInputs
 
 Result = TypeVar("Result")
 
@@ -78,7 +78,7 @@ class Entry(_native.Entry):
     def __init__(self, shelf: "Shelf", key: Key, digest: int) -> None:
         self.shareable = key.shareable
         self.is_building = False  # rather than waiting for another thread's build
-        self.frozen: Frozen | None = None
+        self.frozen: PlanInputs | None = None
         self.groups: list[tuple[Hashable, Group]] = []
         self.process, self.thread = os.getpid(), threading.get_ident()
         self.settled = threading.Event()  # the build has ended, either way

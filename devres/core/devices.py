@@ -11,6 +11,7 @@ import torch
 from devres import _native, _torch
 
 Where: TypeAlias = torch.Tensor | torch.device | str
+Device: TypeAlias = torch.device | str | int  # a number is the index of an accelerator
 
 HOST = torch.device("cpu")
 

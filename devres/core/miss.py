@@ -25,7 +25,7 @@ from devres.core import cache, cuda_compare, devices, sources, state, thrashing
 from devres.core import key as keys
 from devres.core.cache import Cache, Entry, Group, Shelf, Stage, cache_of, home_cache, logger
 from devres.core.key import Check, Inputs, Key, Snapshot
-from devres.core.view import Frozen, thaw, thaw_for_plan
+from devres.core.view import PlanInputs, thaw, thaw_for_plan
 
 _MOST_SEARCHED = 32  # of the idle plans, for one that belongs to an earlier step
 
@@ -296,29 +296,29 @@ def _update(entry: Entry, inputs: Inputs) -> bool:
     candidates = [spare for spare in [*shelf.spares] if spare.is_idle]
     if shelf.max_plans.load >= shelf.max_plans.allowed:
         candidates += shelf.max_plans.oldest(1)
-    donor = next((other for other in candidates if _can_update(other, inputs)), None)
-    if donor is None or not donor.retire_if_idle():
+    old = next((other for other in candidates if _can_update(other, inputs)), None)
+    if old is None or not old.retire_if_idle():
         return False
-    was_spare = donor in shelf.spares
-    cache.finish_work(donor)
+    was_spare = old in shelf.spares
+    cache.finish_work(old)
     frozen = _thaw(entry)
     view, args, kwargs = frozen.inputs
-    if not cache.claim(donor):
+    if not cache.claim(old):
         return False
     try:
         try:
-            updated = view.update(donor.plan, shelf.device, *args, **kwargs)
+            updated = view.update(old.plan, shelf.device, *args, **kwargs)
         finally:  # queued work may still read the old sources
             devices.finish_current_stream(shelf.device)
         if updated:
             entry.frozen = frozen
-            entry.plan, donor.plan = donor.plan, None
+            entry.plan, old.plan = old.plan, None
     finally:
         entry.pass_on_writes()
-        if donor.plan is not None:  # declined, or left half-updated
-            cache.destroy(donor)
+        if old.plan is not None:  # declined, or left half-updated
+            cache.destroy(old)
     if not was_spare:
-        shelf.history.note_eviction(donor.key, donor.last_used, shelf.max_plans.allowed)
+        shelf.history.note_eviction(old.key, old.last_used, shelf.max_plans.allowed)
     return entry.plan is not None
 
 
@@ -335,7 +335,7 @@ def _build(entry: Entry) -> bool:
     return False
 
 
-def _thaw(entry: Entry) -> Frozen:
+def _thaw(entry: Entry) -> PlanInputs:
     entry.pass_on_writes()  # those of an attempt that failed
     frozen = thaw_for_plan(entry.key, entry.shelf.device, entry.shelf.history.reads)
     entry.copies[:] = frozen.copies

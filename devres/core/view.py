@@ -29,7 +29,7 @@ from devres.core.sources import Source
 Reads: TypeAlias = dict[str, bool]
 
 
-class Frozen(NamedTuple):
+class PlanInputs(NamedTuple):
     """What `build`, `update` and `destroy` are given, and what was copied for it."""
 
     inputs: Inputs
@@ -48,11 +48,11 @@ def thaw_for_reading(key: Key) -> Inputs:
     return _Thawer({}, derives=True).inputs(key)
 
 
-def thaw_for_plan(key: Key, device: torch.device, reads: Reads | None = None) -> Frozen:
+def thaw_for_plan(key: Key, device: torch.device, reads: Reads | None = None) -> PlanInputs:
     """Inputs with sources of their own. The view notes in `reads` what is read of it."""
     own = {snapshot: sources.copy_to(snapshot.value, device) for snapshot in key.snapshots}
     thawer = _Thawer(own, derives=True, reads=reads)
-    return Frozen(thawer.inputs(key), thawer.copies, own, thawer.refusals)
+    return PlanInputs(thawer.inputs(key), thawer.copies, own, thawer.refusals)
 
 
 class _Thawer:

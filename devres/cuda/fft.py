@@ -14,8 +14,8 @@ from torch import Tensor
 from devres.core import Lease
 from devres.core.resource import DeviceResource
 from devres.cuda import libraries
-from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, Plan, unscaled_fft
-from devres.operator import Frozen, LinearMap, PlanOwner, Tensors, apply, are_ordinary
+from devres.cuda.fft_plans import MAX_ELEMENTS, CufftPlan, FFTPlan, unscaled_fft
+from devres.operator import FrozenMap, LinearMap, PlanOwner, Tensors, apply, are_ordinary
 
 # The power of the size by which each norm scales the forward transform and the inverse.
 _POWERS = {None: (0, -1), "backward": (0, -1), "ortho": (-0.5, -0.5), "forward": (-1, 0)}
@@ -23,7 +23,7 @@ _POWERS = {None: (0, -1), "backward": (0, -1), "ortho": (-0.5, -0.5), "forward":
 _CUFFT_ALLOC_FAILED, _CUFFT_INTERNAL_ERROR = 2, 5
 
 
-class FFT(PlanOwner, DeviceResource[Plan]):
+class FFT(PlanOwner, DeviceResource[FFTPlan]):
     """The complex FFT over the last `len(shape)` axes, with any batch shape in front.
 
     `fft(x)` and `fft.inverse(y)` equal `torch.fft.fftn` and `ifftn`, gradients included. On CUDA
@@ -56,7 +56,7 @@ class FFT(PlanOwner, DeviceResource[Plan]):
 
     def use(
         self, where: Tensor | torch.device | str, dtype: torch.dtype, batch: int = 1
-    ) -> Lease[Plan]:
+    ) -> Lease[FFTPlan]:
         """A lease on a plan for `batch` contiguous transforms of `dtype`."""
         if dtype not in (torch.complex64, torch.complex128):
             raise TypeError(
@@ -69,13 +69,13 @@ class FFT(PlanOwner, DeviceResource[Plan]):
             )
         return super().use(where, dtype, operator.index(batch))
 
-    def build(self, device: torch.device, dtype: torch.dtype, batch: int) -> Plan:
-        return (CufftPlan if device.type == "cuda" else Plan)(device, self.shape, dtype, batch)
+    def build(self, device: torch.device, dtype: torch.dtype, batch: int) -> FFTPlan:
+        return (CufftPlan if device.type == "cuda" else FFTPlan)(device, self.shape, dtype, batch)
 
-    def destroy(self, plan: Plan) -> None:
+    def destroy(self, plan: FFTPlan) -> None:
         plan.close()
 
-    def plan_nbytes(self, plan: Plan) -> int:
+    def plan_nbytes(self, plan: FFTPlan) -> int:
         return plan.nbytes
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -124,7 +124,7 @@ class CufftMap(LinearMap):
 
     def freeze(
         self, owner: FFT, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
-    ) -> Frozen:
+    ) -> FrozenMap:
         return _ScaledPlans(owner, self.scale)
 
     def default_owner(self) -> FFT:
@@ -132,7 +132,7 @@ class CufftMap(LinearMap):
 
 
 @dataclass
-class _ScaledPlans(Frozen):
+class _ScaledPlans(FrozenMap):
     """An FFT's plans depend on nothing that can change, so there is no snapshot to keep."""
 
     fft: FFT

@@ -15,7 +15,7 @@ def unscaled_fft(x: Tensor, ndim: int, inverse: bool) -> Tensor:
     return torch.fft.ifftn(x, dim=axes, norm="forward") if inverse else torch.fft.fftn(x, dim=axes)
 
 
-class Plan:
+class FFTPlan:
     """`batch` complex transforms of `shape`, laid out contiguously one after another.
 
     Attributes:
@@ -49,7 +49,7 @@ class Plan:
         return unscaled_fft(x.to(self.dtype), len(self.shape), inverse)
 
 
-class CufftPlan(Plan):
+class CufftPlan(FFTPlan):
     def __init__(
         self, device: torch.device, shape: tuple[int, ...], dtype: torch.dtype, batch: int
     ) -> None:

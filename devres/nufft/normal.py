@@ -19,7 +19,15 @@ from devres.nufft.convolution import correlation, costs, kernel
 from devres.nufft.convolution.chunks import Operands, chunk_size, in_chunks, moved, part
 from devres.nufft.convolution.convolve import convolve, work_nbytes
 from devres.nufft.store import SHARED, Store
-from devres.operator import Frozen, FrozenCall, LinearMap, Tensors, apply, are_ordinary, pull_back
+from devres.operator import (
+    FrozenCall,
+    FrozenMap,
+    LinearMap,
+    Tensors,
+    apply,
+    are_ordinary,
+    pull_back,
+)
 
 
 def normal(
@@ -59,7 +67,7 @@ class NufftNormal(LinearMap):
 
     def freeze(
         self, owner: Store, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
-    ) -> Frozen:
+    ) -> FrozenMap:
         return _FrozenNormal(owner, self.settings, self.method, x, tensors, for_backward)
 
     def default_owner(self) -> Store:
@@ -171,7 +179,7 @@ class NufftNormal(LinearMap):
         return maps.split(chunk_size(x, max(1, elements_per_coil)), -len(self.shape) - 1)
 
 
-class _FrozenNormal(Frozen):
+class _FrozenNormal(FrozenMap):
     """The method of one call and its leases, so that the backward pass computes as it did."""
 
     def __init__(
@@ -195,7 +203,7 @@ class _FrozenNormal(Frozen):
             return
         own = plan.recipe_for(2, settings, x.dtype, x.device, 1, count + math.prod(shape))
         recipe = kernel.kernel_recipe(settings, own, x.device)
-        self._form = form = kernel.Form.of(weights, basis)
+        self._form = form = kernel.KernelForm.of(weights, basis)
         self._nbytes = math.prod(kernel.kernel_shape(shape, points, weights, form))
         self._nbytes *= x.element_size() // 2
 

@@ -19,7 +19,7 @@ from devres.nufft import host
 from devres.nufft.checks import Settings, Shape
 from devres.nufft.plan import Recipe, Transform, recipe_for
 from devres.nufft.store import SHARED, Store
-from devres.operator import Frozen, FrozenCall, LinearMap, Tensors, apply
+from devres.operator import FrozenCall, FrozenMap, LinearMap, Tensors, apply
 
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
@@ -162,7 +162,7 @@ class _NufftMap(LinearMap):
 
     def freeze(
         self, owner: Store, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
-    ) -> Frozen:
+    ) -> FrozenMap:
         leases = _Leases(self, owner, tensors, adjoint)
         if for_backward:
             leases.take_both_ways(x, adjoint)
@@ -271,7 +271,7 @@ def mode_numbers(settings: Settings, like: Tensor) -> list[Tensor]:
     return numbers
 
 
-class _Leases(Frozen):
+class _Leases(FrozenMap):
     """The plans of one call, for the points as they were then."""
 
     def __init__(

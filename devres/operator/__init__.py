@@ -8,12 +8,12 @@ from devres._torch import are_ordinary
 from devres.operator.calls import needs_derivative
 from devres.operator.dispatch import apply
 from devres.operator.handles import PlanOwner
-from devres.operator.linear_map import Frozen, FrozenCall, LinearMap, Tensors, pull_back
+from devres.operator.linear_map import FrozenCall, FrozenMap, LinearMap, Tensors, pull_back
 from devres.operator.module import LinearOperator
 
 __all__ = [
-    "Frozen",
     "FrozenCall",
+    "FrozenMap",
     "LinearMap",
     "LinearOperator",
     "PlanOwner",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from devres import _torch
 from devres.operator import graphs, handles
-from devres.operator.linear_map import Frozen, FrozenCall, LinearMap, pull_back
+from devres.operator.linear_map import FrozenCall, FrozenMap, LinearMap, pull_back
 
 Rule = Literal["gradients", "tangent", "adjoint tangent"]
 
@@ -23,7 +23,7 @@ class Call:
     While a graph is traced there is nothing to freeze yet, and a token stands for what will be.
     """
 
-    frozen: Frozen | None = None
+    frozen: FrozenMap | None = None
     token: Tensor | None = None
     for_backward = False
 
@@ -97,10 +97,10 @@ class Call:
         if self.frozen is not None or (self.token is None and not _torch.count_dispatch_modes()):
             return self.run_rule(rule, varied, passed, *inputs)
         if rule == "gradients":
-            results = [graphs.Layout.of(named[name]) for name in varied]
+            results = [graphs.TensorMeta.of(named[name]) for name in varied]
         else:
             shape = self.linear_map.result_shape(data[0], named, rule == "adjoint tangent")
-            results = [graphs.Layout.of(data[0])._replace(shape=tuple(shape))]
+            results = [graphs.TensorMeta.of(data[0])._replace(shape=tuple(shape))]
         return graphs.Derivative(self._subject(), [(rule, varied, passed)], results)(*inputs)
 
     def run_rule(

@@ -86,13 +86,13 @@ def transformed(function: Function, step: Step) -> Function:
     return vjp
 
 
-class Layout(NamedTuple):
+class TensorMeta(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    def of(cls, tensor: Tensor) -> "TensorMeta":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
 
     def zeros(self) -> Tensor:
@@ -103,7 +103,7 @@ class Derivative:
     """A function, named by its steps, whose own derivatives are again such functions."""
 
     def __init__(
-        self, subject: tuple[Any, ...], steps: list[Step], results: Sequence[Layout]
+        self, subject: tuple[Any, ...], steps: list[Step], results: Sequence[TensorMeta]
     ) -> None:
         self.subject = subject  # the operator's handle, description and shape
         self.steps, self.results = steps, results
@@ -111,12 +111,12 @@ class Derivative:
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         return list(_Derive.apply(self, *inputs))
 
-    def then(self, step: Step, results: Sequence[Layout]) -> "Derivative":
+    def then(self, step: Step, results: Sequence[TensorMeta]) -> "Derivative":
         return Derivative(self.subject, [*self.steps, step], results)
 
     def vjp(self, inputs: Sequence[Tensor], varied: Sequence[int]) -> "Derivative":
         """From the inputs and a cotangent for each result, to the gradients of those varied."""
-        results = [Layout.of(inputs[index]) for index in varied]
+        results = [TensorMeta.of(inputs[index]) for index in varied]
         return self.then(("vjp", len(inputs), tuple(varied)), results)
 
 

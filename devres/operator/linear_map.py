@@ -13,7 +13,7 @@ from devres import _torch
 Tensors: TypeAlias = dict[str, Tensor]
 
 
-class Frozen(ABC):
+class FrozenMap(ABC):
     """The leases and snapshots of one call. Its backward pass uses them again."""
 
     @abstractmethod
@@ -33,7 +33,7 @@ class FrozenCall(NamedTuple):
     """What a derivative is written in terms of."""
 
     owner: Any  # the module that holds the plans
-    frozen: Frozen | None  # None if vmap maps over a tensor, so that no one plan served the call
+    frozen: FrozenMap | None  # None if vmap maps over a tensor, so that no one plan served the call
     tensors: Tensors  # the values of the forward pass, with history where higher orders need it
     apply: Callable[..., Tensor]  # the same map, differentiably: (x, adjoint, **other_unfrozen)
 
@@ -65,7 +65,7 @@ class LinearMap(ABC):
     @abstractmethod
     def freeze(
         self, owner: Any, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
-    ) -> Frozen:
+    ) -> FrozenMap:
         """Take leases for the present values. Without `for_backward`, one `compute` follows."""
 
     @abstractmethod

@@ -27,8 +27,8 @@ from devres.core import (
 )
 from devres.operator import exporting
 from devres.operator.linear_map import (
-    Frozen,
     FrozenCall,
+    FrozenMap,
     LinearMap,
     Tensors,
     pull_back,
@@ -66,7 +66,7 @@ class UserMap(LinearMap):
 
     def freeze(
         self, owner: Any, x: Tensor, tensors: Tensors, adjoint: bool, for_backward: bool
-    ) -> Frozen:
+    ) -> FrozenMap:
         if tensors or self.checks_tensors:
             own = state_tensors(owner)
             if self.checks_tensors:
@@ -205,7 +205,7 @@ def _signature(derivative: Callable[..., Tensor]) -> tuple[list[str], set[str] |
     return required, None if takes_any else {each.name for each in parameters}
 
 
-class _FrozenOperator(Frozen):
+class _FrozenOperator(FrozenMap):
     # Reverse mode runs `derivative` on tangents of zero, which spares `matvec` those calls. Only
     # on the CPU, as looking at the data on a GPU would cost a wait.
     expects_zeros = False

@@ -21,7 +21,7 @@ from devres.parallel.replicas import _torch
 from devres.parallel.replicas.layouts import BUILT_IN, Attributes, Layouts, is_ours, package_of
 from devres.parallel.replicas.search import (
     Inventory,
-    Node,
+    ObjectNode,
     References,
     attribute_name,
     join,
@@ -180,7 +180,7 @@ def _stranded_objects(references: References) -> Iterator[Finding]:
             yield Finding(path, f"{subject} {problem}", fix)
 
 
-def _within(node: Node) -> _Within:
+def _within(node: ObjectNode) -> _Within:
     cls, within = type(node.obj), _Within.NOTHING
     if node.layout.is_native or cls is types.BuiltinFunctionType:
         return _Within.SETTLED
@@ -196,7 +196,7 @@ def _within(node: Node) -> _Within:
     return within
 
 
-def _judge(node: Node, within: _Within, leads_to_model: bool) -> tuple[str, str] | None:
+def _judge(node: ObjectNode, within: _Within, leads_to_model: bool) -> tuple[str, str] | None:
     """The problem with an object, as the rest of a sentence about it, and the fix."""
     obj, cls = node.obj, type(node.obj)
     if issubclass(cls, torch.Tensor):

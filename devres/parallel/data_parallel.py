@@ -14,7 +14,7 @@ from devres.parallel.replicas import _torch
 from devres.parallel.replicas.cycles import ReplicaCycles
 from devres.parallel.replicas.replication import Replication, require_on_device
 from devres.parallel.replicas.shared_writes import SharedWrites
-from devres.parallel.scatter_gather import Device, tensors_in
+from devres.parallel.scatter_gather import DeviceId, tensors_in
 from devres.parallel.threads import CallerState, Job, Workers
 
 M = TypeVar("M", bound=nn.Module)
@@ -37,8 +37,8 @@ class DataParallel(nn.DataParallel[M]):
     def __init__(
         self,
         module: M,
-        device_ids: Sequence[Device] | None = None,
-        output_device: Device | None = None,
+        device_ids: Sequence[DeviceId] | None = None,
+        output_device: DeviceId | None = None,
         dim: int = 0,
     ) -> None:
         if not isinstance(module, nn.Module):
@@ -74,7 +74,7 @@ class DataParallel(nn.DataParallel[M]):
         self,
         inputs: tuple[Any, ...],
         kwargs: dict[str, Any] | None,
-        device_ids: Sequence[Device],
+        device_ids: Sequence[DeviceId],
     ) -> Any:
         # When a short batch does not reach every device, torch still gives each one the arguments
         # that are not tensors. When tensors disagree, it silently drops rows.
@@ -95,10 +95,10 @@ class DataParallel(nn.DataParallel[M]):
             keywords = scatter_gather.scatter(kwargs, device_ids, self.dim)
         return tuple(shares[:count]), tuple(keywords[:count])
 
-    def gather(self, outputs: Any, output_device: Device) -> Any:
+    def gather(self, outputs: Any, output_device: DeviceId) -> Any:
         return scatter_gather.gather(outputs, output_device, self.dim)
 
-    def replicate(self, module: M, device_ids: Sequence[Device]) -> list[M]:
+    def replicate(self, module: M, device_ids: Sequence[DeviceId]) -> list[M]:
         runtime, devices = self._devres_runtime, _resolve(device_ids)
         replication = Replication(module, devices, runtime.cycles)
         replicas = _Replicas(replication.broadcast(not torch.is_grad_enabled(), "device_ids[0]"))
@@ -240,7 +240,7 @@ def _call_replica(
         return _Failure(type(error), traceback.format_exc())
 
 
-def _resolve(device_ids: Sequence[Device]) -> list[torch.device]:
+def _resolve(device_ids: Sequence[DeviceId]) -> list[torch.device]:
     return [resolve(device, "DataParallel", by_index=True) for device in device_ids]
 
 

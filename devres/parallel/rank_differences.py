@@ -25,15 +25,15 @@ _DEEPEST = 100
 _RANKS_SHOWN = 4
 
 
-class Value(NamedTuple):
+class Summary(NamedTuple):
     digest: bytes
     text: str
 
 
-Resources = dict[str, dict[str, Value]]
+Resources = dict[str, dict[str, Summary]]
 """Each resource's plain attributes, by its path and their name."""
 
-_MISSING = Value(b"", "missing")
+_MISSING = Summary(b"", "missing")
 
 
 def describe_resources(module: nn.Module) -> Resources:
@@ -43,7 +43,7 @@ def describe_resources(module: nn.Module) -> Resources:
     # Their own parts hold only counters and handles, which are meant to differ.
     outermost = set(map(id, layers)).difference(*(map(id, layer.children()) for layer in layers))
     return {
-        path: {name: Value(digests.of(value), _show(value)) for name, value in _settings_of(each)}
+        path: {name: Summary(digests.of(value), _show(value)) for name, value in _settings_of(each)}
         for path, each in inventory.modules
         if isinstance(each, DeviceResource) or id(each) in outermost
     }
@@ -78,7 +78,7 @@ def compare(by_rank: Mapping[int, Resources]) -> list[Finding]:
     return findings
 
 
-def _differences(by_rank: dict[int, dict[str, Value]]) -> Iterator[str]:
+def _differences(by_rank: dict[int, dict[str, Summary]]) -> Iterator[str]:
     for name in dict.fromkeys(name for values in by_rank.values() for name in values):
         groups: dict[bytes, tuple[str, list[int]]] = {}
         for rank, values in by_rank.items():

@@ -14,12 +14,12 @@ from torch.nn.parallel import scatter_gather
 
 from devres import _nested
 
-Device = int | torch.device
+DeviceId = int | torch.device
 
 tensors_in = partial(_nested.tensors_in, like_scatter=True)
 
 
-def scatter(value: Any, devices: Sequence[Device], dim: int) -> list[Any]:
+def scatter(value: Any, devices: Sequence[DeviceId], dim: int) -> list[Any]:
     """Each device's share of a nested value."""
     if not any(map(Tensor.is_complex, tensors_in(value))):
         return list(scatter_gather.scatter(value, devices, dim))
@@ -34,7 +34,7 @@ def scatter(value: Any, devices: Sequence[Device], dim: int) -> list[Any]:
     return list(map(getattr(value, "_make", plain), shares))
 
 
-def gather(outputs: Sequence[Any], device: Device, dim: int) -> Any:
+def gather(outputs: Sequence[Any], device: DeviceId, dim: int) -> Any:
     """One nested value from those of the replicas."""
     first = outputs[0]
     if not any(map(Tensor.is_complex, tensors_in(first))):

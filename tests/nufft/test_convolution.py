@@ -12,8 +12,8 @@ import torch
 from devres.nufft import _convolution, host
 from devres.nufft.convolution import convolve, ffts, workspace
 from devres.nufft.convolution.chunks import Operands
-from devres.nufft.convolution.kernel import Form, arrange, padded_shape
-from devres.nufft.convolution.workspace import Layout, Workspace, layout_for, make_lanes
+from devres.nufft.convolution.kernel import KernelForm, arrange, padded_shape
+from devres.nufft.convolution.workspace import BufferLayout, Workspace, layout_for, make_lanes
 
 SHAPES = [(1,), (301,), (1, 7), (9, 1), (37, 50), (5, 1, 1), (1, 1, 3), (5, 9, 11)]
 
@@ -25,7 +25,7 @@ def problem(shape, batch, coils, dtype=torch.complex64, channels=1):
         return torch.randn(sizes, dtype=dtype, generator=seed).numpy()
 
     seed = torch.Generator().manual_seed(0)
-    planes, matrix = arrange(Form(channels, False, True))
+    planes, matrix = arrange(KernelForm(channels, False, True))
     planes = random(batch, len(planes), *padded_shape(shape)[::-1], dtype=dtype.to_real())
     images = random(batch, channels, *shape)
     return planes, matrix, images, random(1, coils, *shape) if coils else None
@@ -85,7 +85,7 @@ def test_every_library_order_and_block_size(library, shape, dtype, channels, blo
     pytest.importorskip(library)
     if blocks:
         request.getfixturevalue(blocks)
-    plan = Workspace(Layout(shape, dtype, library, channels))
+    plan = Workspace(BufferLayout(shape, dtype, library, channels))
     *kernel, images, maps = problem(shape, 2, 2, dtype, channels)
     apply(plan, *kernel, images * np.nan, maps)  # must leave nothing in the buffers that matters
     for fft_order in False, True:
@@ -96,7 +96,10 @@ def test_every_library_order_and_block_size(library, shape, dtype, channels, blo
 @pytest.mark.parametrize("shape", [(20,), (12, 10), (4, 6, 5)])
 def test_fftw_s_trials_leave_the_padding_zero(shape):
     pytest.importorskip("pyfftw")
-    check(Workspace(Layout(shape, torch.complex64, "pyfftw", measure=True)), *problem(shape, 2, 2))
+    check(
+        Workspace(BufferLayout(shape, torch.complex64, "pyfftw", measure=True)),
+        *problem(shape, 2, 2),
+    )
 
 
 @pytest.mark.parametrize("borrowed", [True, False])
@@ -108,7 +111,7 @@ def test_any_number_of_threads_gives_the_same_bits(
     pytest.importorskip("pyfftw")
     monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: borrowed)
     for lanes, batch, coils, channels in (2, 1, 0, 1), (3, 5, 0, 1), (3, 1, 7, 1), (5, 4, 2, 3):
-        layout = Layout(shape, torch.complex64, "pyfftw", channels)
+        layout = BufferLayout(shape, torch.complex64, "pyfftw", channels)
         plan = Workspace(layout._replace(lanes=lanes, whole_images=whole_images))
         operands = problem(shape, batch, coils, channels=channels)
         check(plan, *operands, True)
@@ -162,7 +165,7 @@ def test_threads_take_whole_images_where_that_keeps_all_busy(
 @pytest.mark.parametrize("shape", [(5000,), (200, 90), (1, 900), (30, 40, 50), (3, 3, 70)])
 @pytest.mark.parametrize("whole_images", [True, False])
 def test_the_size_is_known_beforehand(shape, whole_images):
-    layout = Layout(shape, torch.complex64, ffts.fastest_library(), 2, False, 3, whole_images)
+    layout = BufferLayout(shape, torch.complex64, ffts.fastest_library(), 2, False, 3, whole_images)
     fields = [field for lane in make_lanes(layout) for axis in lane for field in axis]
     allocated = sum(a.base.nbytes - 64 for a in fields if isinstance(a, np.ndarray))
     assert allocated == layout.nbytes
@@ -212,7 +215,7 @@ def test_another_pyfftw_is_called_through_python(
 
 def arguments(library="torch", **changes):
     kernel, matrix, images, maps = problem((6, 7), 2, 3)
-    lanes = make_lanes(Layout((6, 7), torch.complex64, library))
+    lanes = make_lanes(BufferLayout((6, 7), torch.complex64, library))
     given = {"lanes": lanes, "kernel": kernel, "matrix": matrix, "images": images, "maps": maps}
     given |= {"out": np.empty_like(images), "add": False, "fft_order": False}
     given |= {"whole_images": False, "threads": 1, "borrow": True}
@@ -265,7 +268,7 @@ def test_arrays_that_do_not_fit_are_refused(changes):
 
 
 def test_a_failing_fft_raises_and_the_buffers_stay_usable(small_blocks):
-    plan, calls = Workspace(Layout((40, 7), torch.complex64, "torch")), []
+    plan, calls = Workspace(BufferLayout((40, 7), torch.complex64, "torch")), []
 
     def interrupt():
         calls.append(1)
@@ -297,7 +300,7 @@ def test_python_runs_during_a_convolution():
     """This thread sees the last image unwritten after the first is written, in a single call."""
     shape, batch = (128, 128), 200
     assert batch * math.prod(shape) <= convolve._PIXELS_PER_CALL
-    plan = Workspace(Layout(shape, torch.complex64, ffts.fastest_library()))
+    plan = Workspace(BufferLayout(shape, torch.complex64, ffts.fastest_library()))
     *kernel, images, _ = problem(shape, 1, 0)
     for _ in range(50):  # a busy machine may not schedule this thread during one call
         out = np.zeros((batch, 1, *shape), images.dtype)
@@ -316,7 +319,10 @@ def test_python_runs_during_a_convolution():
 
 def test_callers_that_each_bring_threads_do_not_disturb_one_another():
     pytest.importorskip("pyfftw")
-    layout, together = Layout((70, 45), torch.complex64, "pyfftw", lanes=3), threading.Barrier(3)
+    layout, together = (
+        BufferLayout((70, 45), torch.complex64, "pyfftw", lanes=3),
+        threading.Barrier(3),
+    )
 
     def work(coils):
         plan, operands = Workspace(layout), problem(layout.shape, 2, coils)

@@ -252,7 +252,10 @@ def test_the_resources_keep_the_resource_contract():
 
     def convolve(built, device):
         images, out = torch.randn(2, 3, 1, 6, 7, dtype=torch.complex64).numpy()
-        planes, matrix = torch.randn(1, 1, 16, 12).numpy(), kernel.arrange(kernel.Form(1, 0, 0))[1]
+        planes, matrix = (
+            torch.randn(1, 1, 16, 12).numpy(),
+            kernel.arrange(kernel.KernelForm(1, 0, 0))[1],
+        )
         built.apply(planes, matrix, images, None, out, False, False)
         return torch.from_numpy(out).to(device)
 

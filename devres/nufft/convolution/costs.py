@@ -7,7 +7,7 @@ device, so that a call takes the same method on every machine.
 import functools
 import math
 
-from devres.nufft.convolution.kernel import Form, arrange, padded_shape
+from devres.nufft.convolution.kernel import KernelForm, arrange, padded_shape
 
 # `normal` is for iterating: a kernel has this many images, coils included, in which to pay off.
 _EXPECTED_IMAGES = 200
@@ -18,7 +18,7 @@ _MOST_PADDED_MODES = 2**29
 
 
 @functools.lru_cache(maxsize=256)
-def kernel_pays(shape: tuple[int, ...], count: int, eps: float, form: Form) -> bool:
+def kernel_pays(shape: tuple[int, ...], count: int, eps: float, form: KernelForm) -> bool:
     padded, channels = math.prod(padded_shape(shape)), form.channels
     transforms = 2 * channels * _transform(len(shape), math.prod(shape), count, eps)
     convolution = 10_000 + channels * (2.6, 1.3, 1.1)[len(shape) - 1] * _fft(padded)

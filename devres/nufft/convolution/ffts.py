@@ -22,7 +22,7 @@ PYFFTW = Library(
 _DUCC0 = backends.BACKENDS["ducc0"].library
 
 # A Python function, or the address of a C function and the plan to call it with.
-Step = Callable[[], object] | tuple[int, object]
+PlannedFFT = Callable[[], object] | tuple[int, object]
 _ALIGNMENT = 64
 # The methods that pyFFTW offers to Cython programs, up to the one that is needed here.
 _CYTHON_METHODS = [
@@ -67,7 +67,7 @@ def _pyfftw_entry() -> int | None:
 
 def plan_fft(
     library: str, source: np.ndarray, out: np.ndarray, *, inverse: bool, threads: int, measure: bool
-) -> Step:
+) -> PlannedFFT:
     """An unnormalised FFT of each row, which leaves `source` as it was. Measuring does not."""
     if library == "pyfftw":
         pyfftw = PYFFTW.load()
@@ -76,7 +76,7 @@ def plan_fft(
         with host.planning:
             plan = pyfftw.FFTW(source, out, (1,), direction, (effort,), threads)
         entry = _pyfftw_entry()
-        step: Step = plan.execute if entry is None else (entry, plan)
+        step: PlannedFFT = plan.execute if entry is None else (entry, plan)
         return step
     if library == "ducc0":
         fft = _DUCC0.load().fft

@@ -51,7 +51,7 @@ def _first_multiple(least: int, odd_parts: Iterable[int]) -> int:
     return min(odd << ((least - 1) // odd).bit_length() for odd in odd_parts)
 
 
-class Form(NamedTuple):
+class KernelForm(NamedTuple):
     """What decides the planes of a kernel, and their places in its matrix."""
 
     channels: int
@@ -59,7 +59,7 @@ class Form(NamedTuple):
     has_complex_basis: bool
 
     @classmethod
-    def of(cls, weights: Tensor | None, basis: Tensor | None) -> "Form":
+    def of(cls, weights: Tensor | None, basis: Tensor | None) -> "KernelForm":
         return cls(
             1 if basis is None else len(basis),
             weights is not None and weights.is_complex(),
@@ -74,7 +74,7 @@ class Plane(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def arrange(form: Form) -> tuple[list[Plane], np.ndarray]:
+def arrange(form: KernelForm) -> tuple[list[Plane], np.ndarray]:
     """The distinct planes, and the matrix that refers to them.
 
     Each of its elements is (a, b, sign), and stands for planes[a] + i·sign·planes[b].
@@ -101,7 +101,7 @@ def conjugate_transpose(matrix: np.ndarray) -> np.ndarray:
 
 
 def kernel_shape(
-    shape: tuple[int, ...], points: Tensor, weights: Tensor | None, form: Form
+    shape: tuple[int, ...], points: Tensor, weights: Tensor | None, form: KernelForm
 ) -> tuple[int, ...]:
     """`(*batch, planes, *padded)`, where the batch is that of the points and weights together."""
     pairs = itertools.zip_longest(
@@ -136,7 +136,7 @@ def build_kernel(
 
     On the CPU their axes are reversed, which is the order in which the convolution meets them.
     """
-    form, padded = Form.of(weights, basis), padded_shape(settings.shape)
+    form, padded = KernelForm.of(weights, basis), padded_shape(settings.shape)
     batch = kernel_shape(settings.shape, points, weights, form)[: -len(padded) - 1]
     planes, real = arrange(form)[0], recipe.dtype.to_real()
     on_cpu = device.type == "cpu"

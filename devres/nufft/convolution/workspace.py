@@ -24,7 +24,7 @@ _ROWS_PER_CACHE_LINE = 8  # once they are transposed
 _LEAST_PIXELS_TO_MEASURE, _LONGEST_AXIS_TO_MEASURE = 2**16, 2**12
 
 
-class Layout(NamedTuple):
+class BufferLayout(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     library: str
@@ -50,8 +50,8 @@ class Axis(NamedTuple):
     padded: np.ndarray
     spectrum: np.ndarray
     result: np.ndarray
-    forward: ffts.Step
-    inverse: ffts.Step
+    forward: ffts.PlannedFFT
+    inverse: ffts.PlannedFFT
     transposed: np.ndarray | None
 
 
@@ -60,7 +60,7 @@ Lanes = tuple[tuple[Axis, ...], ...]
 
 def layout_for(
     shape: tuple[int, ...], dtype: torch.dtype, batch: int, coils: int = 1, channels: int = 1
-) -> Layout:
+) -> BufferLayout:
     library, pixels = ffts.fastest_library(), channels * math.prod(shape)
     total = batch * coils * pixels
     measure = (
@@ -72,16 +72,16 @@ def layout_for(
     common = shape, dtype, library, channels, measure
     threads = host.thread_count() if total >= _LEAST_PIXELS_FOR_THREADS else 1
     if threads == 1 or not ffts.runs_without_gil(library):
-        return Layout(*common, 1, False, threads)
+        return BufferLayout(*common, 1, False, threads)
     apart = min(threads, batch, total // _LEAST_PIXELS_PER_THREAD)
     blocks = math.prod(shape[:-1]) // _ROWS_PER_CACHE_LINE
     together = max(1, min(threads, blocks, pixels // _LEAST_PIXELS_PER_THREAD))
     whole_images = apart > 1 and math.ceil(batch / apart) <= batch / together
     lanes = apart if whole_images else together
-    return Layout(*common, lanes, whole_images, threads if lanes == 1 else 1)
+    return BufferLayout(*common, lanes, whole_images, threads if lanes == 1 else 1)
 
 
-def make_lanes(layout: Layout) -> Lanes:
+def make_lanes(layout: BufferLayout) -> Lanes:
     dtype = np.dtype(np.complex64 if layout.dtype == torch.complex64 else np.complex128)
 
     def make_axis(size: int, block: tuple[int, int], grid: tuple[int, int] | None) -> Axis:
@@ -104,7 +104,9 @@ def make_lanes(layout: Layout) -> Lanes:
     return tuple(map(make_lane, range(layout.lanes)))
 
 
-def _shapes(layout: Layout, lane: int) -> list[tuple[tuple[int, int], tuple[int, int] | None]]:
+def _shapes(
+    layout: BufferLayout, lane: int
+) -> list[tuple[tuple[int, int], tuple[int, int] | None]]:
     """For each axis, the shape of a block of rows, and of the lane's transposed grid if any."""
     shape, lengths = layout.shape, padded_shape(layout.shape)
     is_native = ffts.runs_without_gil(layout.library)
@@ -125,7 +127,7 @@ def _shapes(layout: Layout, lane: int) -> list[tuple[tuple[int, int], tuple[int,
 
 
 class Workspace:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: BufferLayout) -> None:
         self.nbytes = layout.nbytes
         host.require_memory(self.nbytes, "The Toeplitz workspace")
         host.note_threads(max(layout.lanes, layout.fft_threads))
@@ -169,7 +171,7 @@ class ToeplitzWorkspaces(DeviceResource):
 
     _max_plans_name = "op.plans.workspaces.max_plans"
 
-    def build(self, device: torch.device, layout: Layout) -> Workspace:
+    def build(self, device: torch.device, layout: BufferLayout) -> Workspace:
         return Workspace(layout)
 
     def destroy(self, plan: Workspace) -> None:

@@ -10,14 +10,12 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
-from devres.core.devices import HOST, accelerators, resolve
+from devres.core.devices import HOST, Device, accelerators, resolve
 from devres.parallel import distributed as ranks
 from devres.parallel.pool import inputs
 from devres.parallel.pool.links import Links
 from devres.parallel.pool.local import CLOSED, DeviceWorkers, LocalMap
 from devres.parallel.pool.ranks import Follower, Leader, Ranks
-
-Device = torch.device | str | int
 
 
 class Pool:

@@ -27,7 +27,7 @@ COUNTS_REFERENCES = sys.implementation.name == "cpython" and sys.version_info < 
 _ATTEMPTS = 10
 
 
-class Member(NamedTuple):
+class CycleMember(NamedTuple):
     """An object on a cycle, and the attributes through which the cycle may pass."""
 
     obj: object
@@ -39,9 +39,9 @@ class ReplicaCycles:
     """The cycles of replicas that may be garbage. It has a last try when it is collected itself."""
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[list[Member], int]] = deque()
+        self._waiting: deque[tuple[list[CycleMember], int]] = deque()
 
-    def add(self, members: list[Member]) -> None:
+    def add(self, members: list[CycleMember]) -> None:
         if COUNTS_REFERENCES:
             self._waiting.append((members, _ATTEMPTS))
 
@@ -85,7 +85,7 @@ def _below_cycles(edges: list[tuple[int, int]]) -> set[int]:
     return set(targets)
 
 
-def is_unreachable(members: list[Member]) -> bool:
+def is_unreachable(members: list[CycleMember]) -> bool:
     """Whether the members' reference counts are explained by the members alone."""
     group = [member.obj for member in members]
     group += _private_containers(group)
@@ -120,7 +120,7 @@ def _private_containers(objects: list[Any]) -> list[object]:
     return found
 
 
-def _empty(members: Iterable[Member]) -> None:
+def _empty(members: Iterable[CycleMember]) -> None:
     for obj, layout, names in members:
         if layout.fill:
             layout.fill(obj, ())

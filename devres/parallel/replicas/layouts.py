@@ -25,7 +25,7 @@ from torch import nn
 
 from devres.parallel.replicas import _torch
 
-Parts = Sequence[Any]
+Objects = Sequence[Any]
 Attributes = dict[Any, Any]
 """Values by name, or by descriptor for those stored outside `__dict__`, as slots are."""
 Owned = Mapping[int, object]
@@ -57,14 +57,14 @@ class CannotCopy(Exception):
 class Layout:
     """Where the instances of a class keep their references: in parts, and in attributes."""
 
-    create: Callable[[Any, Parts], object] = lambda obj, parts: object.__new__(type(obj))
+    create: Callable[[Any, Objects], object] = lambda obj, parts: object.__new__(type(obj))
     """From the original and the new parts, an object that has no attributes yet."""
-    parts: Callable[[Any, Owned], Parts] = lambda obj, owned: ()
-    fill: Callable[[Any, Parts], object] | None = None
+    parts: Callable[[Any, Owned], Objects] = lambda obj, owned: ()
+    fill: Callable[[Any, Objects], object] | None = None
     """Replaces the parts. What can be filled is created empty, so it can be in a cycle."""
     labels: tuple[str, ...] = ()
     """How a path spells each part, if not by its position or key."""
-    keys: Callable[[Parts], Parts] | None = None
+    keys: Callable[[Objects], Objects] | None = None
     """Picks the parts that the object hashes. In a mapping they come before all the values."""
     fields: tuple[Any, ...] = ()
     """Descriptors of the attributes that are stored outside `__dict__`."""
@@ -168,16 +168,16 @@ def _has_state_in_c(cls: type) -> bool:
     return bool(is_immutable or not is_heap_type) and cls.__basicsize__ > object.__basicsize__
 
 
-def _collection(base: Any, add: Callable[[Any, Parts], object] | None = None) -> Layout:
+def _collection(base: Any, add: Callable[[Any, Objects], object] | None = None) -> Layout:
     """A list, a set or the like. Without `add` it is immutable."""
 
-    def parts(obj: Any, owned: Owned) -> Parts:
+    def parts(obj: Any, owned: Owned) -> Objects:
         return list(base.__iter__(obj))
 
     if add is None:
         return Layout(lambda obj, parts: base.__new__(type(obj), parts), parts)
 
-    def fill(copy: Any, parts: Parts) -> None:
+    def fill(copy: Any, parts: Objects) -> None:
         base.clear(copy)
         add(copy, parts)
 
@@ -185,14 +185,14 @@ def _collection(base: Any, add: Callable[[Any, Parts], object] | None = None) ->
 
 
 def _mapping(base: Any) -> Layout:
-    def parts(obj: Any, owned: Owned) -> Parts:
+    def parts(obj: Any, owned: Owned) -> Objects:
         if type(obj) is dict:
             obj = obj.copy()  # another thread may be editing it
             return [*obj, *obj.values()]
         entries = list(base.items(obj))  # in one pass, since a weak entry may vanish
         return [*map(itemgetter(0), entries), *map(itemgetter(1), entries)]
 
-    def add(copy: Any, parts: Parts) -> None:
+    def add(copy: Any, parts: Objects) -> None:
         put = functools.partial(base.__setitem__, copy)
         deque(map(put, parts, parts[len(parts) // 2 :]), maxlen=0)
 
@@ -200,7 +200,7 @@ def _mapping(base: Any) -> Layout:
 
 
 def _weak(base: Any, layout: Layout) -> Layout:
-    def create(obj: Any, parts: Parts) -> object:
+    def create(obj: Any, parts: Objects) -> object:
         copy = object.__new__(type(obj))
         base.__init__(copy)
         return copy
@@ -208,20 +208,20 @@ def _weak(base: Any, layout: Layout) -> Layout:
     return replace(layout, create=create, internal=frozenset(vars(base())), is_weak=True)
 
 
-def _create_deque(obj: deque[object], parts: Parts) -> object:
+def _create_deque(obj: deque[object], parts: Objects) -> object:
     copy = deque.__new__(type(obj))
     deque.__init__(copy, (), obj.maxlen)
     return copy
 
 
-def _create_partial(obj: functools.partial[object], parts: Parts) -> object:
+def _create_partial(obj: functools.partial[object], parts: Objects) -> object:
     # Unlike the constructor, this keeps the very dict of keywords, which is filled later.
     copy = functools.partial.__new__(type(obj), obj.func)
     vars(functools.partial)["__setstate__"](copy, (*parts, None))
     return copy
 
 
-def _fill_array(copy: np.ndarray, parts: Parts) -> None:
+def _fill_array(copy: np.ndarray, parts: Objects) -> None:
     if copy.dtype == object:
         np.asarray(copy).flat[:] = np.fromiter(parts or [None], object)
 
@@ -240,7 +240,7 @@ def _global_names(code: types.CodeType) -> tuple[frozenset[str], bool]:
     return frozenset(read), assigns
 
 
-def _function_parts(function: types.FunctionType, owned: Owned) -> Parts:
+def _function_parts(function: types.FunctionType, owned: Owned) -> Objects:
     # At the top level of a script, `lambda x: model.fc(x)` has a global where it would otherwise
     # have a closure. Other globals are not followed: they lead to everything that is imported.
     scope = function.__globals__
@@ -249,7 +249,7 @@ def _function_parts(function: types.FunctionType, owned: Owned) -> Parts:
     return function.__closure__, named
 
 
-def _create_function(function: types.FunctionType, parts: Parts) -> object:
+def _create_function(function: types.FunctionType, parts: Objects) -> object:
     closure, named = parts
     if named and _global_names(function.__code__)[1]:
         raise CannotCopy(
@@ -262,14 +262,14 @@ def _create_function(function: types.FunctionType, parts: Parts) -> object:
     return copy
 
 
-def _proxy_parts(proxy: Any, owned: Owned) -> Parts:
+def _proxy_parts(proxy: Any, owned: Owned) -> Objects:
     try:
         return (proxy.__getattribute__.__self__,)
     except (ReferenceError, AttributeError):  # dead, or a proxy of a class
         return ()
 
 
-def _referents(obj: object, owned: Owned) -> Parts:
+def _referents(obj: object, owned: Owned) -> Objects:
     return gc.get_referents(obj)
 
 

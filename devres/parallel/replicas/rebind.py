@@ -5,8 +5,8 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 from devres.parallel.replicas._torch import Copies
-from devres.parallel.replicas.layouts import CannotCopy, Parts, instance_dict
-from devres.parallel.replicas.search import Node, References
+from devres.parallel.replicas.layouts import CannotCopy, Objects, instance_dict
+from devres.parallel.replicas.search import ObjectNode, References
 
 
 class Rebinder:
@@ -81,7 +81,7 @@ class Rebinder:
             previous = hashes
         raise self._refusal(self.nodes[keys[0]], "is a key whose hash keeps changing")
 
-    def _create(self, node: Node, parts: Parts, copies: Copies) -> None:
+    def _create(self, node: ObjectNode, parts: Objects, copies: Copies) -> None:
         try:
             copies[id(node.obj)] = node.layout.create(node.obj, parts)
         except CannotCopy as error:
@@ -89,7 +89,7 @@ class Rebinder:
         except TypeError as error:
             raise self._refusal(node, f"cannot be copied ({error})") from None
 
-    def _refusal(self, node: Node, reason: str) -> TypeError:
+    def _refusal(self, node: ObjectNode, reason: str) -> TypeError:
         return TypeError(
             f"Cannot replicate {self._references.path(id(node.obj))!r}: this "
             f"{type(node.obj).__name__} leads to one of the model's own modules, "
@@ -119,7 +119,7 @@ def _rebound(values: Iterable[object], copies: Copies) -> list[Any]:
     return list(map(copies.get, map(id, values), values))
 
 
-def _fill(nodes: Iterable[Node], copies: Copies, counterparts: Copies) -> None:
+def _fill(nodes: Iterable[ObjectNode], copies: Copies, counterparts: Copies) -> None:
     hashing = []  # Sets and dicts come last, since hashing a key may read its attributes.
     for node in nodes:
         layout, copy = node.layout, copies[id(node.obj)]

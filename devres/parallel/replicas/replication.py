@@ -6,16 +6,15 @@ from typing import Generic, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from devres.core.devices import resolve
+from devres.core.devices import Device, resolve
 from devres.parallel.replicas import _torch, tensors
 from devres.parallel.replicas._torch import Copies
-from devres.parallel.replicas.cycles import Member, ReplicaCycles, on_cycles
+from devres.parallel.replicas.cycles import CycleMember, ReplicaCycles, on_cycles
 from devres.parallel.replicas.layouts import Layouts
 from devres.parallel.replicas.rebind import Rebinder
 from devres.parallel.replicas.search import Inventory, References, keeps_plans, searched_attributes
 
 M = TypeVar("M", bound=nn.Module)
-Device = int | str | torch.device
 
 
 def replicate(module: M, devices: Sequence[Device], detach: bool = False) -> list[M]:
@@ -138,10 +137,10 @@ class Replication(Generic[M]):
                 names[key] = tuple(new)
         return names
 
-    def _member(self, copy: object, names: tuple[object, ...]) -> Member:
+    def _member(self, copy: object, names: tuple[object, ...]) -> CycleMember:
         layout = self._layouts[type(copy)]
         assert layout is not None
-        return Member(copy, layout, names)
+        return CycleMember(copy, layout, names)
 
     def _circular(self, rebinder: Rebinder) -> set[int]:
         """The originals whose copies will refer to each other in circles."""

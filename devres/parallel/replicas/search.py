@@ -15,8 +15,8 @@ from devres.parallel.replicas.layouts import (
     Attributes,
     Layout,
     Layouts,
+    Objects,
     Owned,
-    Parts,
     is_ours,
 )
 
@@ -73,12 +73,12 @@ def searched_attributes(attributes: Attributes) -> Attributes:
 
 
 @dataclass(slots=True)
-class Node:
+class ObjectNode:
     """An object that was searched."""
 
     obj: Any
     layout: Layout
-    parts: Parts
+    parts: Objects
     attributes: Attributes
     holders: list[int] = field(default_factory=list)
     """The ids of what refers to the object, starting with the one on its shortest path. Direct
@@ -101,14 +101,14 @@ class References:
         layouts: Layouts,
         ignored: Container[int] = (),
     ) -> None:
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, ObjectNode] = {}
         self.root_paths: dict[int, str] = {}
         self.reached: list[tuple[int, int]] = []
         """Each reference to an owned object: the holder's id and that object's."""
         self._layouts = layouts
         self._known_plain: set[int] = set()
         for path, module, attributes in roots:
-            self.nodes[id(module)] = Node(module, layouts.of_module(module), (), attributes)
+            self.nodes[id(module)] = ObjectNode(module, layouts.of_module(module), (), attributes)
             self.root_paths[id(module)] = path
         self._search(owned, ignored)
 
@@ -138,11 +138,11 @@ class References:
                         if skips_replicas and _torch.is_replica(child):
                             continue
                         parts = () if self._is_flat_table(child) else layout.parts(child, owned)
-                        nodes[key] = Node(child, layout, parts, layout.read(child))
+                        nodes[key] = ObjectNode(child, layout, parts, layout.read(child))
                         queue.append(nodes[key])
                     nodes[key].holders.append(holder)
 
-    def children(self, node: Node) -> list[Any]:
+    def children(self, node: ObjectNode) -> list[Any]:
         """What a node refers to, less any large mass of plain data."""
         parts = self._without_plain_data(node.parts) if node.parts else ()
         return [*parts, *node.attributes.values()]
@@ -154,7 +154,7 @@ class References:
         values = obj if type(obj) is list else gc.get_referents(obj)
         return not (self._searched(_classes(values[:_FEW])) or self._searched(_classes(values)))
 
-    def _without_plain_data(self, parts: Parts) -> Parts:
+    def _without_plain_data(self, parts: Objects) -> Objects:
         """Takes no Python step for each value, so that a million of them cost little.
 
         Nothing is remembered between calls: a list has no version, and comparing it with a saved
@@ -174,7 +174,7 @@ class References:
                 pending += [half for half in halves if self._count_if_plain(half) is None]
         return kept
 
-    def _count_if_plain(self, values: Parts) -> int | None:
+    def _count_if_plain(self, values: Objects) -> int | None:
         """How many values there are at all depths, if all are atoms and built-in containers."""
         count = 0
         seen: set[int] = set()
@@ -207,7 +207,7 @@ class References:
     def _searched(self, classes: set[type]) -> set[type]:
         return set(filter(self._layouts.__getitem__, classes))
 
-    def ancestry(self, key: int) -> list[Node]:
+    def ancestry(self, key: int) -> list[ObjectNode]:
         """The nodes on the shortest way from a root down to this one."""
         nodes = [self.nodes[key]]
         while id(nodes[-1].obj) not in self.root_paths:
@@ -221,7 +221,7 @@ class References:
         return (self.root_paths[id(nodes[0].obj)] + steps).removeprefix(".")
 
 
-def _classes(values: Parts) -> set[type]:
+def _classes(values: Objects) -> set[type]:
     """`groupby` passes over a run of one class twice as fast as a set, but starts a run slowly."""
     runs = [cls for cls, _ in islice(groupby(values, type), _FEW)] if len(values) > _FEW else []
     return set(runs if 0 < len(runs) < _FEW else map(type, values))
@@ -235,7 +235,7 @@ def item_name(key: object) -> str:
     return f"[{key!r}]" if isinstance(key, str | int) else f"[<{type(key).__name__}>]"
 
 
-def _step(holder: Node, child: Node) -> str:
+def _step(holder: ObjectNode, child: ObjectNode) -> str:
     for name, value in holder.attributes.items():
         if value is child.obj:
             return "." + attribute_name(name)

@@ -21,7 +21,13 @@ from torch import nn
 
 from devres import _torch
 from devres.parallel.replicas.layouts import Attributes, instance_dict, layout_of
-from devres.parallel.replicas.search import Node, References, attribute_name, item_name, keeps_plans
+from devres.parallel.replicas.search import (
+    ObjectNode,
+    References,
+    attribute_name,
+    item_name,
+    keeps_plans,
+)
 
 # Anything longer is a table or a log, and comparing it after each batch would take too long.
 _LONGEST = 256
@@ -61,8 +67,8 @@ class SharedWrites:
             if places:
                 self._warn_of(self._references.nodes[key], places[0])
 
-    def _remember(self, nodes: list[Node]) -> None:
-        self._watched: list[tuple[Node, type | None]] = []
+    def _remember(self, nodes: list[ObjectNode]) -> None:
+        self._watched: list[tuple[ObjectNode, type | None]] = []
         # One call of `get_referents` on these shows whether anything has changed.
         self._holders: list[object] = []
         for node in nodes:
@@ -127,7 +133,7 @@ class SharedWrites:
             return is_thread or (is_device and bool(self._distinct_devices))
         return isinstance(key, nn.Module | threading.Thread)
 
-    def _warn_of(self, node: Node, place: str) -> None:
+    def _warn_of(self, node: ObjectNode, place: str) -> None:
         holders = [type(each.obj) for each in self._references.ancestry(id(node.obj))]
         path = self._references.path(id(node.obj))
         # What `build` memoises in its resource is meant for all replicas.

@@ -15,7 +15,7 @@ from devres.operator import LinearOperator
 from devres.testing.contract import operators, promises
 from devres.testing.contract.trial import Broken, Misuse, Promise, Trial
 
-Finding = tuple[str, BaseException | None]  # what to tell the user, and the error behind it
+Violation = tuple[str, BaseException | None]  # what to tell the user, and the error behind it
 
 
 def check_resource(
@@ -48,13 +48,13 @@ def check_resource(
             "Only a LinearOperator can do without."
         )
 
-    def findings_on(places: list[torch.device]) -> list[Finding]:
+    def violations_on(places: list[torch.device]) -> list[Violation]:
         found = []
         if run is not None:
-            found = _findings(Trial(resource, run, args, kwargs, places), promises.BASIC)
+            found = _violations(Trial(resource, run, args, kwargs, places), promises.BASIC)
         if is_operator and not found:
             trial = operators.OperatorTrial.start(resource, kwargs, places)
-            found = _findings(trial, promises.BASIC + operators.PROMISES)
+            found = _violations(trial, promises.BASIC + operators.PROMISES)
         return found
 
     places = _devices(resource)
@@ -63,16 +63,20 @@ def check_resource(
         torch.random.fork_rng(indices, device_type=places[0].type),
         _failures_of_destroy(resource) as failures,
     ):
-        findings = findings_on(places)
+        violations = violations_on(places)
         # On a simulated device, a host library's result is copied, which hides some faults. With
         # real GPUs the CPU is left alone: a CUDA library may crash on host memory.
-        if not findings and places[0].type == "sim" and _builds_on_cpu(resource, args, kwargs):
-            findings = [(f"On the CPU: {text}", why) for text, why in findings_on([devices.HOST])]
+        if not violations and places[0].type == "sim" and _builds_on_cpu(resource, args, kwargs):
+            violations = [
+                (f"On the CPU: {text}", why) for text, why in violations_on([devices.HOST])
+            ]
 
     if failures:
-        findings.append((f"A plan can be destroyed: destroy raised {failures[0]!r}.", failures[0]))
-    if findings:
-        texts, causes = zip(*findings, strict=True)
+        violations.append(
+            (f"A plan can be destroyed: destroy raised {failures[0]!r}.", failures[0])
+        )
+    if violations:
+        texts, causes = zip(*violations, strict=True)
         count = "1 promise" if len(texts) == 1 else f"{len(texts)} promises"
         listed = "\n".join("- " + textwrap.indent(text, "  ").lstrip() for text in texts)
         cause = next(filter(None, causes), None)
@@ -110,15 +114,15 @@ def _builds_on_cpu(resource: Any, args: tuple[object, ...], kwargs: dict[str, An
         resource.clear()
 
 
-def _findings(trial: Trial, basic: list[Promise]) -> list[Finding]:
+def _violations(trial: Trial, basic: list[Promise]) -> list[Violation]:
     """The first basic promise that is broken, since each rests on those before; else any others."""
     for each in basic:
-        if finding := _try(trial, each):
-            return [finding]
-    return [finding for each in promises.FURTHER if (finding := _try(trial, each))]
+        if violation := _try(trial, each):
+            return [violation]
+    return [violation for each in promises.FURTHER if (violation := _try(trial, each))]
 
 
-def _try(trial: Trial, promise: Promise) -> Finding | None:
+def _try(trial: Trial, promise: Promise) -> Violation | None:
     torch.manual_seed(0)
     try:
         promise.check(trial)
