@@ -4,10 +4,12 @@ from devres._native import Lease
 from devres.core import miss as _miss  # noqa: F401  # importing it sets up the extension
 from devres.core.cache import is_out_of_memory, retry_if_out_of_memory
 from devres.core.resource import frozen_inputs, view_of
+from devres.core.sources import as_array
 from devres.core.state import identity_paths, plain_state, standing_in, state_tensors
 
 __all__ = [
     "Lease",
+    "as_array",
     "frozen_inputs",
     "identity_paths",
     "is_out_of_memory",

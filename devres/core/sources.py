@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from devres import _torch
 from devres.core import devices
@@ -80,6 +81,25 @@ def copy_to(source: Source, device: torch.device) -> Source:
 def _array_type(array: np.ndarray) -> type:
     """A subclass such as `np.matrix` changes what operations mean. A mapped file does not."""
     return np.ndarray if isinstance(array, np.memmap) else type(array)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """The values of a tensor on the host, for reading, and mostly without a copy.
+
+    `.numpy()` would forbid resizing its memory for good, and that is how FSDP frees a parameter.
+    """
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return np.from_dlpack(_Memory(tensor.detach().clone() if is_lazy else tensor))
+
+
+class _Memory:
+    """Spares NumPy the checks of `Tensor.__dlpack__`, which take longer than a small copy."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, /, **options: object) -> Any:
+        return to_dlpack(self.tensor)
 
 
 def watch_memory(source: Source) -> "weakref.ref[Any] | None":

@@ -1,4 +1,4 @@
-"""The settings of a transform, and the checks on what users pass."""
+"""The settings of a transform, and the checks and conversions of what users pass."""
 
 import math
 import operator
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from devres.core import as_array
 from devres.nufft import backends
 
 Shape = tuple[int, ...]
@@ -18,6 +19,7 @@ Shape = tuple[int, ...]
 # cuFINUFFT counts both in 32 bits. One limit for all lets code move between machines.
 MAX_MODES = MAX_POINTS = 2**31 - 1
 
+_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _UNITS = ("radians", "cycles", "grid")
 # Without `unit`, points are doubted if they reach beyond this many radians, or if enough of them
 # to rule out chance end within this range around 0.5.
@@ -175,9 +177,7 @@ def check_finite(points: Tensor, name: str = "points") -> float:
     if points.dtype not in (torch.float32, torch.float64):
         points = points.float()
     if points.is_cpu:
-        # NumPy starts no threads, which would hang a forked child. `.numpy()` would forbid resizing
-        # the tensor's memory for good, and that is how FSDP frees a parameter.
-        array = np.from_dlpack(points.detach().resolve_neg())
+        array = as_array(points)  # NumPy starts no threads, which would hang a forked child
         reach = float(max(array.max(), -array.min()))
     else:
         reach = float(points.detach().abs().max())
@@ -317,3 +317,12 @@ def broadcast(data: Tensor, batch: Shape, core_ndim: int) -> Tensor:
     if own == batch:
         return data
     return data.view(*own, *[1] * (len(batch) - len(own)), *core).expand(*batch, *core)
+
+
+def moved(factor: Tensor, data: Tensor) -> Tensor:
+    """On the device of the complex `data` and in its precision, and still real if it was."""
+    dtype = data.dtype if factor.is_complex() else _REAL[data.dtype]
+    if factor.dtype == dtype and factor.device == data.device:
+        return factor
+    # In two steps, and narrowed before it moves, since a device may have no double precision.
+    return factor.to(dtype).to(data.device)

@@ -14,9 +14,9 @@ from torch import Tensor
 from devres.core import Lease, is_out_of_memory
 from devres.core.registry import registry
 from devres.nufft import host, plan, transforms
-from devres.nufft.checks import Settings
+from devres.nufft.checks import Settings, moved
 from devres.nufft.convolution import correlation, costs, kernel
-from devres.nufft.convolution.chunks import Operands, chunk_size, in_chunks, moved, part
+from devres.nufft.convolution.chunks import Operands, chunk_size, in_chunks, part
 from devres.nufft.convolution.convolve import convolve, work_nbytes
 from devres.nufft.store import SHARED, Store
 from devres.operator import (
@@ -48,7 +48,7 @@ def normal(
         missing = x.ndim + (basis is None) - maps.ndim
         is_shared = maps.ndim == len(settings.shape) + 1
         tensors["maps"] = maps if is_shared else maps[(None,) * missing]
-    return apply(NufftNormal(settings.shape, settings[1:], method), store, x, tensors, False)
+    return apply(NufftNormal.of(settings.shape, settings[1:], method), store, x, tensors, False)
 
 
 @dataclass(frozen=True)
@@ -297,7 +297,7 @@ class _FrozenNormal(FrozenMap):
             with self._transforms[recipe] as built:
                 snapshots["points"] = built.points
                 self._store.doubt_unit(settings, built.reach, count)
-                data = data.contiguous().resolve_conj().resolve_neg()
+                data = transforms.plain_values(data)
                 return built(kind, data, (*leading, *(shape if kind == 1 else [count])), index)
 
         def there_and_back(chunk: Operands, coils: Tensor) -> Tensor:

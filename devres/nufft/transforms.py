@@ -5,10 +5,9 @@ Coil maps, a basis and the leading axes of the points are ordinary torch code ar
 rules here, which are written in further transforms on the same plan.
 """
 
-import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,12 +15,10 @@ from torch import Tensor
 
 from devres.core import Lease, frozen_inputs
 from devres.nufft import host
-from devres.nufft.checks import Settings, Shape
+from devres.nufft.checks import Settings, Shape, moved
 from devres.nufft.plan import Recipe, Transform, recipe_for
 from devres.nufft.store import SHARED, Store
 from devres.operator import FrozenCall, FrozenMap, LinearMap, Tensors, apply
-
-_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 def forward(
@@ -37,7 +34,7 @@ def forward(
         maps, coil_axis = _coil_factors(settings, maps, basis, x)
         x = x.unsqueeze(coil_axis) * maps
     y = transform(store, settings, 2, x, points)
-    return y if basis is None else (y * _like(basis, y)).sum(-2)
+    return y if basis is None else (y * moved(basis, y)).sum(-2)
 
 
 def adjoint(
@@ -50,7 +47,7 @@ def adjoint(
 ) -> Tensor:
     """From complex `(*batch, [C,] M)` to `(*batch, [K,] *shape)`."""
     if basis is not None:
-        y = y.unsqueeze(-2) * _like(basis, y).conj()
+        y = y.unsqueeze(-2) * moved(basis, y).conj()
     x = transform(store, settings, 1, y, points)
     if maps is None:
         return x
@@ -62,20 +59,14 @@ def _coil_factors(
     settings: Settings, maps: Tensor, basis: Tensor | None, images: Tensor
 ) -> tuple[Tensor, int]:
     """The maps, shaped to multiply coil images, and the axis of the coils."""
-    maps, axis = _like(maps, images), -len(settings.shape) - 1
+    maps, axis = moved(maps, images), -len(settings.shape) - 1
     return (maps, axis) if basis is None else (maps.unsqueeze(axis), axis - 1)
-
-
-def _like(factor: Tensor, data: Tensor) -> Tensor:
-    """In the data's precision and on its device. A real factor stays real."""
-    dtype = data.dtype if factor.is_complex() else _REAL[data.dtype]
-    return factor.to(dtype).to(data.device)
 
 
 def aligned(factor: Tensor, samples: Tensor) -> Tensor:
     """One number for each point, `(*leading, M)`, made ready to multiply `samples`."""
     between = [1] * (samples.ndim - factor.ndim)
-    return _like(factor, samples).reshape(*factor.shape[:-1], *between, factor.shape[-1])
+    return moved(factor, samples).reshape(*factor.shape[:-1], *between, factor.shape[-1])
 
 
 def type3(
@@ -101,7 +92,7 @@ def transform(
 ) -> Tensor:
     """Each leading axis of the points has the size of the data's, or size 1."""
     tensors = {"points": points} if targets is None else {"points": points, "targets": targets}
-    linear_map = _map_for(NufftType3 if kind == 3 else NufftType2, settings)
+    linear_map = (NufftType3 if kind == 3 else NufftType2).of(*settings)
     if points.ndim < 3:
         return apply(linear_map, store, data, tensors, kind == 1)
     # A plan takes one axis of sets of points, first. Axes that share their points go behind it.
@@ -111,21 +102,6 @@ def transform(
     sets, rest = data.shape[: len(paired)], data.shape[len(paired) :]
     result = apply(linear_map, store, data.reshape(math.prod(sets), *rest), tensors, kind == 1)
     return result.reshape(*sets, *result.shape[1:]).movedim(front, paired).contiguous()
-
-
-def _map_for(kind: type["_NufftMap"], settings: Settings) -> "_NufftMap":
-    """A frozen dataclass is slow to make, which a small transform notices."""
-    if not torch.compiler.is_compiling():
-        try:
-            return _remembered_map(kind, settings)
-        except TypeError:  # a symbolic size is unhashable
-            pass
-    return kind(*settings)
-
-
-@functools.lru_cache(maxsize=256)
-def _remembered_map(kind: Callable[..., "_NufftMap"], settings: Settings) -> "_NufftMap":
-    return kind(*settings)
 
 
 @dataclass(frozen=True)
@@ -312,7 +288,7 @@ class _Leases(FrozenMap):
             return x.new_zeros(shape)
         with self._lease(x, adjoint, batch) as plan:
             self._store.doubt_unit(self._settings, plan.reach, plan.count)
-            result = plan(self._map.kind(adjoint), _plain_values(x), shape)
+            result = plan(self._map.kind(adjoint), plain_values(x), shape)
         return result if self._settings.norm is None else result.mul_(self._settings.scale)
 
     def _batch(self, x: Tensor, adjoint: bool) -> int:
@@ -333,7 +309,7 @@ class _Leases(FrozenMap):
         return lease
 
 
-def _plain_values(data: Tensor) -> Tensor:
+def plain_values(data: Tensor) -> Tensor:
     """As libraries need them: contiguous, without history and without lazy conjugation."""
     if data.requires_grad:
         data = data.detach()

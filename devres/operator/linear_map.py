@@ -1,5 +1,6 @@
 """What a linear map must say about itself, so that `apply` can differentiate and compile it."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,16 @@ class LinearMap(ABC):
     def __init_subclass__(cls) -> None:
         LinearMap.by_name[cls.__name__] = cls
 
+    @classmethod
+    def of(cls, *fields: object) -> "LinearMap":
+        """As the constructor, but remembered: a small call would notice the time that takes."""
+        if not torch.compiler.is_compiling():
+            try:
+                return _remembered(cls, fields)
+            except TypeError:  # a symbolic size is unhashable
+                pass
+        return cls(*fields)  # type: ignore[arg-type]
+
     @abstractmethod
     def result_shape(self, x: Tensor, tensors: Tensors, adjoint: bool) -> Sequence[int]:
         """From shapes alone, as the tensors may be fake."""
@@ -89,6 +100,11 @@ class LinearMap(ABC):
     def vmap_axis(self, tensors: Tensors) -> int:
         """Where `x` takes one more batch axis: after those that pair with a tensor's."""
         return 0
+
+
+@functools.lru_cache(maxsize=512)
+def _remembered(kind: Callable[..., LinearMap], fields: tuple[object, ...]) -> LinearMap:
+    return kind(*fields)
 
 
 def pull_back(

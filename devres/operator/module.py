@@ -1,6 +1,5 @@
 """`LinearOperator`: the class that users derive from, and the checks of what they pass to it."""
 
-import functools
 import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
@@ -130,10 +129,7 @@ class LinearOperator(PlanOwner, DeviceResource[Plan]):
         elif torch.is_grad_enabled():  # the fixed tensors need no place in the graph
             learned = {n: t for n, t in state_tensors(self).items() if t.requires_grad}
             tensors = _dense(self, learned) | tensors if learned else tensors
-        return apply(_cached_map(*settings), self, x, tensors, adjoint)
-
-
-_cached_map = functools.lru_cache(maxsize=256)(UserMap)
+        return apply(UserMap.of(*settings), self, x, tensors, adjoint)
 
 
 def _dense(op: object, own: Tensors) -> Tensors:

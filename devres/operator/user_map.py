@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.utils.dlpack import to_dlpack
 
 from devres import _torch
 from devres.core import (
     Lease,
+    as_array,
     devices,
     frozen_inputs,
     identity_paths,
@@ -257,7 +257,7 @@ def _run(op: Any, plan: object, x: Tensor, adjoint: bool) -> Tensor:
         source = x.detach().cpu().float() if x.dtype is torch.bfloat16 else x.detach().cpu()
     data: Any
     if on_host:
-        data = np.from_dlpack(_Memory(source)).copy()
+        data = as_array(source).copy()
     else:
         data = x.detach().clone(memory_format=torch.contiguous_format)
 
@@ -286,16 +286,6 @@ def _run(op: Any, plan: object, x: Tensor, adjoint: bool) -> Tensor:
         targets[index] = result if on_host else result.detach()
     results: Tensor = torch.from_numpy(out) if on_host else out
     return results if source is x else results.to(x.device, x.dtype)
-
-
-class _Memory:
-    """Shows NumPy a tensor's values. After `.numpy()`, torch would refuse to free them for FSDP."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach().clone() if tensor.is_conj() or tensor.is_neg() else tensor
-
-    def __dlpack__(self, /, **options: object) -> Any:
-        return to_dlpack(self.tensor)
 
 
 def _converted(name: str, result: Any, shape: tuple[int, ...], x: Tensor, on_host: bool) -> Any:

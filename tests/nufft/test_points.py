@@ -119,6 +119,22 @@ def test_memory_that_held_the_points_can_still_be_freed_as_fsdp_does():
     assert points.untyped_storage().resizable()
 
 
+def test_so_can_that_of_the_data_and_of_every_factor(backend):
+    shapes = {"x": (2, *SHAPE), "y": (COUNT,), "maps": (3, *SHAPE), "basis": (2, COUNT)}
+    given = {name: torch.randn(shape, dtype=torch.complex64) for name, shape in shapes.items()}
+    given["weights"] = torch.rand(COUNT)
+    given = {name: nn.Parameter(each) for name, each in given.items()}
+    x, y, maps, basis, weights = given.values()
+    op = Nufft(nn.Parameter(random_points(2, COUNT).float()), SHAPE, backend=backend)
+    results = [op(x), op.adjoint(y), op(x, maps=maps, basis=basis)]
+    for method in "auto", "toeplitz", "transforms":
+        results.append(op.normal(x, weights=weights, method=method))
+        results.append(op.normal(x, weights=weights, maps=maps, method=method))
+        results.append(op.normal(x, maps=maps, basis=basis, method=method))
+    sum(each.abs().sum() for each in results).backward()
+    assert not [name for name, each in given.items() if not each.untyped_storage().resizable()]
+
+
 def assigned(points):
     op = Nufft(torch.zeros(2, COUNT), SHAPE)
     op.points = points

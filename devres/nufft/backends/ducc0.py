@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from devres._libraries import Library
+from devres.core import as_array
 from devres.nufft import host
 from devres.nufft.backends.base import LibraryPlan, Spec
 
@@ -59,14 +60,14 @@ class Plan(LibraryPlan):
                 )
 
     def execute(self, data: Tensor, out: Tensor) -> None:
-        self._run(data.numpy(), out.numpy(), False)
+        self._run(as_array(data), out.numpy(), False)
 
     def execute_adjoint(self, data: Tensor, out: Tensor) -> None:
-        self._run(data.numpy(), out.numpy(), True)
+        self._run(as_array(data), out.numpy(), True)
 
     def compute(self, data: Tensor, shape: tuple[int, ...], adjoint: bool) -> Tensor:
         # Two trips through torch's dispatcher fewer, which small transforms notice.
-        given = data.numpy()
+        given = as_array(data)
         wanted = np.empty(shape, given.dtype)
         self._run(given, wanted, adjoint)
         return torch.from_numpy(wanted)

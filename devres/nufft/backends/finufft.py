@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from devres._libraries import Library
+from devres.core import as_array
 from devres.nufft import host
 from devres.nufft.backends.base import LibraryPlan, Spec
 
@@ -65,10 +66,12 @@ class Plan(LibraryPlan):
 
     def execute(self, data: Tensor, out: Tensor) -> None:
         with _memory_errors():
-            self._plan.execute(data.numpy().reshape(self._input), out.numpy().reshape(self._output))
+            self._plan.execute(
+                as_array(data).reshape(self._input), out.numpy().reshape(self._output)
+            )
 
     def execute_adjoint(self, data: Tensor, out: Tensor) -> None:
-        given, wanted = data.numpy().reshape(self._output), out.numpy().reshape(self._input)
+        given, wanted = as_array(data).reshape(self._output), out.numpy().reshape(self._input)
         with _memory_errors():
             self._plan.execute_adjoint(given, wanted)
 

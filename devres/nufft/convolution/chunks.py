@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from devres.core import is_out_of_memory, retry_if_out_of_memory
+from devres.nufft.checks import moved
 
 Region = tuple[slice, ...]
 
@@ -88,12 +89,3 @@ def part(tensor: Tensor, region: Region) -> Tensor:
         return tensor
     pairs = zip(region, tensor.shape, strict=False)
     return tensor[tuple(some if size > 1 else slice(None) for some, size in pairs)]
-
-
-def moved(tensor: Tensor, like: Tensor) -> Tensor:
-    """On the device of `like` and in its precision, and still real if it was."""
-    dtype = like.dtype if tensor.is_complex() else like.dtype.to_real()
-    if (tensor.dtype, tensor.device) == (dtype, like.device):
-        return tensor
-    # In two steps, and narrowed before it moves, since a device may have no double precision.
-    return tensor.to(dtype).to(like.device)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from devres.core import as_array
 from devres.nufft import host
 from devres.nufft.convolution.chunks import Operands, chunk_size, in_chunks, part
 from devres.nufft.convolution.workspace import ToeplitzWorkspaces, layout_for
@@ -54,7 +55,7 @@ def work_nbytes(images: Tensor, shape: tuple[int, ...], channels: int) -> int:
 
 def _array(tensor: Tensor) -> np.ndarray:
     """Contiguous, and aligned: a tensor made from a file's bytes may start at any address."""
-    array = tensor.numpy(force=True)
+    array = as_array(tensor)
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 

@@ -21,8 +21,7 @@ from torch import Tensor
 from devres.core import devices, is_out_of_memory
 from devres.core.resource import DeviceResource
 from devres.nufft import host
-from devres.nufft.checks import Settings, check_finite, in_radians
-from devres.nufft.convolution.chunks import moved
+from devres.nufft.checks import Settings, check_finite, in_radians, moved
 from devres.nufft.plan import Recipe, Transform, is_within_limits, recipe_for
 
 _RECURRING_NBYTES = 2**30
