@@ -53,15 +53,14 @@ class Call:
         return self.with_autograd(tensors, x, adjoint)
 
     def with_autograd(self, tensors: Sequence[Tensor], x: Tensor, adjoint: bool) -> Tensor:
-        result: Tensor
-        accumulators = _hold_accumulators(x, *tensors)  # noqa: F841  # until this returns
         if _torch.are_transforms_active():
-            result = _ApplyUnderTransforms.apply(self, adjoint, x, *tensors)
+            function: type[_Apply] = _ApplyUnderTransforms
         elif needs_derivative(x) or any(map(needs_derivative, tensors)):
-            result = _Apply.apply(self, adjoint, x, *tensors)
+            function = _Apply
         else:
-            result = self.compute(x, tensors, adjoint)
-        return result
+            return self.compute(x, tensors, adjoint)
+        accumulators = _hold_accumulators(x, *tensors)  # noqa: F841  # until this returns
+        return function.apply(self, adjoint, x, *tensors)
 
     def compute(self, x: Tensor, tensors: Sequence[Tensor], adjoint: bool) -> Tensor:
         """Below autograd: on the plan if nothing needs to see the call, else by the operator."""
@@ -145,8 +144,8 @@ class Call:
             self.owner = self.linear_map.default_owner() if found is None else found
         return self.owner
 
-    def _subject(self) -> tuple[Tensor | None, str, tuple[int, ...]]:
-        """The operators' handle, description and shape. A frozen call needs only the first."""
+    def _subject(self) -> graphs.Subject:
+        """A frozen call needs only a handle."""
         if self.is_frozen:
             return handles.handle_for(self) if self.token is None else self.token, "", ()
         handle = handles.handle_for(self.owner) if isinstance(self.owner, nn.Module) else self.owner
@@ -204,9 +203,9 @@ def _drops_autograd_functions(x: Tensor) -> bool:
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        result = _ApplyUnderTransforms.forward(*inputs)
-        _ApplyUnderTransforms.setup_context(ctx, inputs, result)
+    def forward(ctx: Any, call: Call, adjoint: bool, x: Tensor, *tensors: Tensor) -> Tensor:
+        result = _ApplyUnderTransforms.forward(call, adjoint, x, *tensors)
+        _ApplyUnderTransforms.setup_context(ctx, (call, adjoint, x, *tensors), result)
         return result
 
     @staticmethod
@@ -241,7 +240,7 @@ class _Apply(torch.autograd.Function):
         return None, None, by_data, *by_tensors
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
         call, (by_data, *by_tensors) = ctx.call, tangents[2:]
         given = {n: t for n, t in zip(call.names, by_tensors, strict=True) if t is not None}
 
@@ -264,11 +263,9 @@ class _ApplyUnderTransforms(_Apply):
     """torch.func needs `forward` in two halves, a form that doubles the cost of a small call."""
 
     @staticmethod
-    def forward(*inputs: Any) -> Tensor:
-        call, adjoint, x, *tensors = inputs
+    def forward(call: Call, adjoint: bool, x: Tensor, *tensors: Tensor) -> Tensor:  # type: ignore[override]
         call.for_backward = True
-        result: Tensor = call.compute(x, tensors, adjoint)
-        return result
+        return call.compute(x, tensors, adjoint)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -288,25 +285,23 @@ class _ApplyUnderTransforms(_Apply):
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
-        (call, adjoint, x, *tensors), axes = inputs, in_dims[2:]
-        if all(axis is None for axis in axes[1:]):
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], call: Call, adjoint: bool, *inputs: Tensor
+    ) -> tuple[Tensor, int]:
+        (x, *tensors), axes = inputs, in_dims[2:]
+        if axes[0] is not None and all(axis is None for axis in axes[1:]):
             axis = call.linear_map.vmap_axis(dict(zip(call.names, tensors, strict=True)))
             call.for_backward = True
             return call.apply(tensors, x.movedim(axes[0], axis), adjoint), axis
 
         if not info.batch_size:  # a sum over no items has the shape of one
-            item, *own = (
-                t if a is None else t.sum(a) for t, a in zip(inputs[2:], axes, strict=True)
-            )
+            item, *own = (t if a is None else t.sum(a) for t, a in zip(inputs, axes, strict=True))
             named = dict(zip(call.names, own, strict=True))
             return item.sum().expand(0, *call.linear_map.result_shape(item, named, adjoint)), 0
 
         results = []
         for index in range(info.batch_size):
-            item, *own = (
-                _item(t, axis, index) for t, axis in zip((x, *tensors), axes, strict=True)
-            )
+            item, *own = (_item(t, axis, index) for t, axis in zip(inputs, axes, strict=True))
             # Each item has its own plan, unless the call has one and only `unfrozen` tensors vary.
             results.append((call if call.is_frozen else call.anew()).apply(own, item, adjoint))
         return torch.stack(results), 0

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,8 +52,16 @@ def _find_call(handle: Tensor | None, description: str, shape: list[int]) -> Cal
 
 
 @_torch.never_compiled
-def _apply(x: Tensor, tensors: list[Tensor], *arguments: Any) -> tuple[Tensor, Tensor]:
-    handle, description, shape, _, adjoint, for_backward = arguments
+def _apply(
+    x: Tensor,
+    tensors: list[Tensor],
+    handle: Tensor | None,
+    description: str,
+    shape: list[int],
+    result_shape: list[int],
+    adjoint: bool,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor]:
     call = _find_call(handle, description, shape)
     call.for_backward |= for_backward
     with _torch.outside_kernel():
@@ -62,12 +69,22 @@ def _apply(x: Tensor, tensors: list[Tensor], *arguments: Any) -> tuple[Tensor, T
     return result, handles.token_for(call) if for_backward else handles.no_handle()
 
 
-def _apply_with_autograd(x: Tensor, tensors: list[Tensor], *arguments: Any) -> Any:
+def _apply_with_autograd(
+    x: Tensor,
+    tensors: list[Tensor],
+    handle: Tensor | None,
+    description: str,
+    shape: list[int],
+    result_shape: list[int],
+    adjoint: bool,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor]:
     """A graph from torch.export or torch.jit.trace holds the bare operator, and may be trained."""
     if not any(map(needs_derivative, (x, *tensors))):
         with _torch.below_autograd():
-            return torch.ops.devres.apply(x, tensors, *arguments)
-    handle, description, shape, _, adjoint, _ = arguments
+            return torch.ops.devres.apply(
+                x, tensors, handle, description, shape, result_shape, adjoint, for_backward
+            )
     if can_run(x, tensors):
         call = _find_call(handle, description, shape)
     else:  # another tracer is at work, so the handle has no value and the shape may be symbolic
@@ -77,8 +94,14 @@ def _apply_with_autograd(x: Tensor, tensors: list[Tensor], *arguments: Any) -> A
 
 
 @_torch.never_compiled
-def _derive(inputs: list[Tensor], like: list[Tensor], *arguments: Any) -> list[Tensor]:
-    handle, description, shape, steps = arguments
+def _derive(
+    inputs: list[Tensor],
+    like: list[Tensor],
+    handle: Tensor | None,
+    description: str,
+    shape: list[int],
+    steps: str,
+) -> list[Tensor]:
     rule, *transforms = ast.literal_eval(steps)
     call = _find_call(handle, description, shape)
     function: graphs.Function = functools.partial(call.run_rule, *rule)

@@ -6,7 +6,7 @@ The record is a literal and not a pickle, so that loading a graph runs no code f
 import ast
 import functools
 import sys
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from devres import _torch
 Record: TypeAlias = tuple[str, str, tuple[str, ...], tuple[str, ...], str, str]
 
 
-def save(op: Any) -> Record | None:
+def save(op: nn.Module) -> Record | None:
     """None if the class cannot be found by name, or its state is more than tensors and literals."""
     kind = type(op)
     if _find_class(kind.__module__, kind.__qualname__) is not kind or list(op.children()):

@@ -63,6 +63,9 @@ def read(description: str, shape: tuple[int, ...]) -> tuple[LinearMap, tuple[str
     return LinearMap.by_name[kind](shape, *settings), names
 
 
+# Which call is meant: the operators' arguments `handle`, `description` and `shape`.
+Subject: TypeAlias = tuple[Tensor | None, str, tuple[int, ...]]
+
 # A list of steps names a function from tensors to tensors. The first step is a rule of the map's,
 # and each further one transforms the function so far.
 Step: TypeAlias = tuple[Any, ...]
@@ -102,11 +105,8 @@ class TensorMeta(NamedTuple):
 class Derivative:
     """A function, named by its steps, whose own derivatives are again such functions."""
 
-    def __init__(
-        self, subject: tuple[Any, ...], steps: list[Step], results: Sequence[TensorMeta]
-    ) -> None:
-        self.subject = subject  # the operator's handle, description and shape
-        self.steps, self.results = steps, results
+    def __init__(self, subject: Subject, steps: list[Step], results: Sequence[TensorMeta]) -> None:
+        self.subject, self.steps, self.results = subject, steps, results
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         return list(_Derive.apply(self, *inputs))

@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.nn.utils import parametrize
 
 Copies = dict[int, Any]
 """One replica's counterpart of each object, by the original's id."""
+_TensorTable = Mapping[str, Tensor | None]
 
 ScriptMethod: type = getattr(torch._C, "ScriptMethod", type("ScriptMethod", (), {}))
 
@@ -54,7 +56,9 @@ _STOCK_REPLICATE = {
 }
 
 
-def registered(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any], Mapping[str, Any]]:
+def registered(
+    module: nn.Module,
+) -> tuple[Mapping[str, nn.Module | None], _TensorTable, _TensorTable]:
     """A module's own children, parameters and buffers by name, with duplicates and Nones."""
     return module._modules, module._parameters, module._buffers
 
@@ -144,7 +148,7 @@ def register(modules: Sequence[nn.Module], all_copies: list[Copies]) -> None:
         for name, value in getattr(module, table).items()
     ]
     for copies in all_copies:
-        attributes: list[Any] = list(map(vars, map(copies.__getitem__, keys)))
+        attributes: list[dict[str, Any]] = list(map(vars, map(copies.__getitem__, keys)))
         for own in attributes:
             own["_modules"], own["_buffers"] = {}, {}
             own["_parameters"] = own["_former_parameters"] = {}
@@ -282,11 +286,11 @@ def separate_backward_contexts(outputs: Iterable[Tensor]) -> None:
     compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
     if compiled is None or not compiled.seen or torch.__version__ >= "2.14":
         return
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    seen: set[Any] = {None}
+    pending: list[Node | None] = [output.grad_fn for output in outputs]
+    seen: set[Node] = set()
     while pending:
         node = pending.pop()
-        if node in seen or node.name() in ("ScatterBackward", "_BroadcastBackward"):
+        if node is None or node in seen or node.name() in ("ScatterBackward", "_BroadcastBackward"):
             continue
         seen.add(node)
         if node.name() == "CompiledFunctionBackward":

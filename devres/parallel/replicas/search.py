@@ -46,13 +46,13 @@ class Inventory:
         """As `named_modules` gives them, unless a class has overridden that."""
         self.tensors: list[Tensor] = []
         self.owned: dict[int, object] = {}
-        pending = [("", model)]
+        pending: list[tuple[str, nn.Module | None]] = [("", model)]
         while pending:
-            path, module = entry = pending.pop()
+            path, module = pending.pop()
             if module is None or id(module) in self.owned:
                 continue
             self.owned[id(module)] = module
-            self.modules.append(entry)
+            self.modules.append((path, module))
             children, parameters, buffers = _torch.registered(module)
             for tensor in (*parameters.values(), *buffers.values()):
                 if tensor is not None and id(tensor) not in self.owned:

@@ -52,7 +52,7 @@ def check_resource(
         found = []
         if run is not None:
             found = _violations(Trial(resource, run, args, kwargs, places), promises.BASIC)
-        if is_operator and not found:
+        if isinstance(resource, LinearOperator) and not found:
             trial = operators.OperatorTrial.start(resource, kwargs, places)
             found = _violations(trial, promises.BASIC + operators.PROMISES)
         return found
@@ -98,7 +98,9 @@ def _devices(resource: DeviceResource) -> list[torch.device]:
     return found
 
 
-def _builds_on_cpu(resource: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
+def _builds_on_cpu(
+    resource: DeviceResource, args: tuple[object, ...], kwargs: dict[str, Any]
+) -> bool:
     """A resource that is meant for accelerators alone may refuse."""
     try:
         if isinstance(resource, LinearOperator) and not args:

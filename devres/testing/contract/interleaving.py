@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -31,7 +32,7 @@ class Turns:
         self._steps = self._missed = 0
 
     def run(self, me: int, call: Callable[[], Result]) -> Result:
-        def on_event(frame: Any, event: str, value: Any) -> Any:
+        def on_event(frame: FrameType, event: str, value: Any) -> Any:
             if _this_thread.is_untraced:
                 return None
             if event in ("line", "c_return"):

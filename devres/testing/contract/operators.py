@@ -31,7 +31,9 @@ class OperatorTrial(Trial):
     dtypes: list[torch.dtype]  # that the operator accepts, the most telling first
 
     @classmethod
-    def start(cls, op: Any, keywords: dict[str, Tensor], places: list[torch.device]) -> Self:
+    def start(
+        cls, op: LinearOperator, keywords: dict[str, Tensor], places: list[torch.device]
+    ) -> Self:
         def work(calls: list[Callable[[Tensor], Tensor]], device: torch.device) -> list[Tensor]:
             return [
                 call(torch.randn(shape, dtype=trial.dtypes[0], device=device))

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from devres.core.resource import DeviceResource
+from devres.core.sources import Source
 from devres.testing.contract import observation
 from devres.testing.contract.interleaving import Turns, in_threads
 from devres.testing.contract.observation import on_host
@@ -184,7 +186,7 @@ def survives_copies(trial: Trial) -> None:
         trial.expect(trial.result(), f"after the plans of {kind} were destroyed")
 
 
-def _repickle(resource: Any) -> Any:
+def _repickle(resource: DeviceResource) -> DeviceResource:
     # Code goes by reference, so that a class or lambda defined inside a test is no fault.
     code: list[object] = []
 
@@ -253,7 +255,7 @@ def _result_or_error(trial: Trial) -> list[Tensor] | Exception:
         return error
 
 
-def _copy_if_possible(resource: Any) -> Any:
+def _copy_if_possible(resource: DeviceResource) -> DeviceResource | None:
     try:
         return copy.deepcopy(resource)
     except Exception:
@@ -270,7 +272,7 @@ def _clone_sources(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _sources_in(value: Any) -> Iterator[Any]:
+def _sources_in(value: Any) -> Iterator[Source]:
     """Those that can be scaled in place. Integers are left alone: they are often indices."""
     if type(value) in (tuple, list, dict):
         for element in value.values() if type(value) is dict else value:

@@ -26,7 +26,7 @@ def register_device_module(name: str, module: types.ModuleType) -> None:
     torch._register_device_module(name, module)
 
 
-def device_index(device: Any) -> int:
+def device_index(device: torch.device | str | int | None) -> int:
     """The index of a device, name or number; the current one where it has none."""
     return torch._utils._get_device_index(device, optional=True)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from devres.core.devices import Device
 from devres.testing.simulation import _torch
 
 count = 0
@@ -31,7 +32,7 @@ def device_count() -> int:
     return count
 
 
-def device(which: Any) -> contextlib.AbstractContextManager[Any]:
+def device(which: Device) -> contextlib.AbstractContextManager[Any]:
     return torch.accelerator.device_index(_torch.device_index(which))
 
 
@@ -50,9 +51,9 @@ def manual_seed_all(seed: int) -> None:
     """Simulated devices draw from the CPU's generator, which torch.manual_seed has seeded."""
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
+def get_rng_state(device: Device | None = None) -> torch.Tensor:
     return torch.get_rng_state()
 
 
-def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+def set_rng_state(state: torch.Tensor, device: Device | None = None) -> None:
     torch.set_rng_state(state)
