@@ -171,7 +171,7 @@ def never_compiled(function: F) -> F:
     return function
 
 
-def explain_graph_break(methods: Iterable[Callable[..., Any]], reason: str) -> None:
+def explain_graph_break(methods: Iterable[Callable[..., object]], reason: str) -> None:
     """Give torch.compile a reason to report when it meets one of these methods written in C.
 
     It would otherwise ask the user to file a bug with torch. Telling it imports Dynamo, which takes
@@ -190,7 +190,7 @@ def explain_graph_break(methods: Iterable[Callable[..., Any]], reason: str) -> N
         sys.meta_path.insert(0, _AfterDynamo(tell))
 
 
-def _calling(function: Callable[..., Any]) -> Callable[..., Any]:
+def _calling(function: Callable[..., object]) -> Callable[..., object]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 

@@ -78,7 +78,7 @@ def _assemble_collection(kind: type, parts: Contents) -> object:
     return kind(parts.values())
 
 
-def _read_dict_subclass(value: Any) -> Contents:
+def _read_dict_subclass(value: object) -> Contents:
     attributes = dict(getattr(value, "__dict__", ()))
     if isinstance(value, collections.defaultdict):
         attributes["default_factory"] = value.default_factory
@@ -305,8 +305,8 @@ def leaves(value: object, path: str, inside: tuple[int, ...] = ()) -> Iterator[t
 
 
 def replace_leaves(
-    value: Any, path: str, replace: Callable[[str, Any], Any], inside: tuple[int, ...] = ()
-) -> Any:
+    value: object, path: str, replace: Callable[[str, object], object], inside: tuple[int, ...] = ()
+) -> object:
     """The value with `replace(path, leaf)` for each leaf. Only what changes is copied."""
     form = form_of(value)
     if form is None:
@@ -342,7 +342,7 @@ class Original:
 
     __slots__ = ("__weakref__", "contents", "copies", "form", "live", "written")
 
-    def __init__(self, live: Any, form: Form, contents: Contents, written: Contents) -> None:
+    def __init__(self, live: object, form: Form, contents: Contents, written: Contents) -> None:
         self.live, self.form, self.contents, self.written = live, form, contents, written
         self.copies: list[weakref.ref[Copy]] = []
 
@@ -390,7 +390,7 @@ class Copy:
     """
 
     def __init__(
-        self, container: Any, original: Original, path: str, record: Callable[[Contents], object]
+        self, container: object, original: Original, path: str, record: Callable[[Contents], object]
     ) -> None:
         self.container, self.original, self.path, self.record = container, original, path, record
         self.contents = original.form.contents(container)
@@ -441,7 +441,9 @@ class Copy:
         self.baseline = self.record(self.contents)
 
 
-def _pass_on_items(live: Any, records: set[Original], before: list[Any], now: list[Any]) -> None:
+def _pass_on_items(
+    live: Any, records: set[Original], before: list[object], now: list[object]
+) -> None:
     if sorted(map(id, before)) == sorted(map(id, now)):
         return  # a build that sorts its settings has not made them an output
     for record in records:  # first, so that no lookup takes the write for an edit

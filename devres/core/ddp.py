@@ -1,7 +1,6 @@
 """Follows DistributedDataParallel, which overwrites parameters and buffers without telling them."""
 
 import contextlib
-from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -50,7 +49,7 @@ class _Hook:
     def __call__(self, wrapper: DistributedDataParallel, *_: object) -> None:
         expect_buffer_sync(wrapper)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return getattr, (cache.logger, _HOOK_NAME, contextlib.nullcontext.__exit__)
 
 

@@ -61,7 +61,7 @@ class Parts(NamedTuple):
     """A value that `containers` takes apart."""
 
     type: type
-    read: Callable[[Any], Any] | None
+    read: Callable[[object], object] | None
     names: tuple[object, ...] | None  # None where the parts go by position
     nodes: tuple["Node", ...]
     constant: tuple[object, ...] | None  # the tuple itself, if nothing in it can change
@@ -135,7 +135,7 @@ class Inputs(NamedTuple):
     """A resource and the arguments of `use`, live or frozen."""
 
     resource: Lookup
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     kwargs: dict[str, Any]
 
     def match(self, key: Key, check: Check) -> bool:
@@ -378,7 +378,7 @@ _ANY_LEASE = Parts(
 _OWN_DICTS = ("keywords", "__kwdefaults__", "__dict__")  # of a function or a partial
 
 
-def _read_only(value: dict[Any, Any]) -> Form:
+def _read_only(value: dict[object, Any]) -> Form:
     """The form of a dict that no plan would write to."""
     form = containers.form_of(value)
     assert form is not None

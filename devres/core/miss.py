@@ -175,7 +175,7 @@ def _can_update(entry: Entry, inputs: Inputs) -> bool:
 
 
 @_torch.never_compiled
-def lend(lease: Lease[Any]) -> object:
+def lend(lease: Lease[object]) -> object:
     """Return a plan that `lease` holds. On any error the extension gives back what was taken."""
     shelf: Shelf = lease._shelf
     stream = devices.current_stream(shelf.device)
@@ -392,7 +392,7 @@ def _find_key_during_capture(shelf: Shelf, inputs: Inputs) -> Key:
     )
 
 
-def _lend_during_capture(lease: Lease[Any], stream: torch.Stream | None) -> object:
+def _lend_during_capture(lease: Lease[object], stream: torch.Stream | None) -> object:
     shelf: Shelf = lease._shelf
     for entry in shelf.live():
         # A capture runs nothing, so a shareable plan's build needs no waiting for.

@@ -267,7 +267,7 @@ def _brief(value: Any) -> str:
     return " ".join(reprlib.repr(value).split())
 
 
-def view_of(lease: Lease[Any]) -> Any:
+def view_of(lease: Lease[object]) -> Any:
     """The frozen `self` that built the plan which this thread holds through the lease."""
     return lease._entry.frozen.inputs.resource
 

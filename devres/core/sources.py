@@ -102,7 +102,7 @@ class _Memory:
         return to_dlpack(self.tensor)
 
 
-def watch_memory(source: Source) -> "weakref.ref[Any] | None":
+def watch_memory(source: Source) -> "weakref.ref[object] | None":
     """A reference that dies with the source and its views, none of which it keeps alive."""
     if isinstance(source, np.ndarray):
         return weakref.ref(source.base if isinstance(source.base, np.ndarray) else source)

@@ -268,7 +268,7 @@ def standing_in(resource: Module, tensors: Mapping[str, Tensor]) -> Module:
     return twin
 
 
-def _replaced(value: Any, path: str, target: str, tensor: Tensor) -> Any:
+def _replaced(value: object, path: str, target: str, tensor: Tensor) -> Any:
     """The value at `path`, with the tensor in place of what it has at `target`."""
     if path == target:
         return tensor

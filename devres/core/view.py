@@ -71,7 +71,7 @@ class _Thawer:
         kwargs = {name: self.value(node, "") for name, node in key.keywords.items()}
         return Inputs(self.module(key.state, "self"), args, kwargs)
 
-    def value(self, node: Node, path: str) -> Any:
+    def value(self, node: Node, path: str) -> object:
         if isinstance(node, Value):
             return node.value
         if isinstance(node, Snapshot):

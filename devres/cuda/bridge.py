@@ -94,7 +94,7 @@ def _cuda_device(where: object, caller: str) -> torch.device:
     return device
 
 
-def _allocate(nbytes: int) -> Any:
+def _allocate(nbytes: int) -> object:
     cuda = libraries.cupy().cuda
     index = cuda.runtime.getDevice()
     # torch reuses freed memory at once on the stream that it was allocated for.

@@ -17,7 +17,7 @@ from devres import _torch
 
 HANDLE = "_devres_handle"
 
-_objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_objects: WeakValueDictionary[int, object] = WeakValueDictionary()
 _numbers: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 _held_for_hooks: WeakKeyDictionary[object, dict[int, object]] = WeakKeyDictionary()
 

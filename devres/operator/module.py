@@ -201,7 +201,7 @@ def _wrong_shape(op: LinearOperator, x: Tensor, adjoint: bool) -> ValueError:
     )
 
 
-def _checked_setting(op: object, name: str, value: Any) -> Any:
+def _checked_setting(op: object, name: str, value: Any) -> object:
     start = f"{type(op).__name__}.{name} is"
     if name in ("input_shape", "output_shape"):
         try:

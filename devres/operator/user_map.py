@@ -52,7 +52,7 @@ class _Operator(DeviceResource[object]):
     output_shape: tuple[int, ...]
     arrays: str
     batched: bool
-    matvec: Callable[..., Any]
+    matvec: Callable[..., object]
     rmatvec: Callable[..., Any]
     derivative: Callable[..., object]
     parametrizations: nn.ModuleDict

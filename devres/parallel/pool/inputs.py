@@ -65,7 +65,7 @@ def is_divisible(batches: object) -> bool:
     )
 
 
-def draw_keys(batches: object) -> list[Any] | None:
+def draw_keys(batches: object) -> list[object] | None:
     """The order of a shuffling DataLoader, which each rank would otherwise draw differently."""
     if not isinstance(batches, DataLoader):
         return None
@@ -109,7 +109,7 @@ def refuse_divided(batches: object) -> None:
 
 def read_share(
     batches: Any, indices: Iterable[int], keys: list[Any] | None, rank: int = 0
-) -> Generator[Any, None, None]:
+) -> Generator[object, None, None]:
     """The batches of a divisible input at `indices`, which ascend; `keys` is from `draw_keys`."""
     if not isinstance(batches, DataLoader):
         for index in indices:
@@ -134,8 +134,8 @@ def read_share(
     )
 
 
-class _Keys(Dataset[Any]):
-    def __getitems__(self, keys: Any) -> Any:
+class _Keys(Dataset[object]):
+    def __getitems__(self, keys: object) -> object:
         return keys
 
 

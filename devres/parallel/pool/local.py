@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -40,7 +40,7 @@ class Pending(NamedTuple):
     """A batch that is being computed, here or on another rank."""
 
     is_done: Callable[[], bool]
-    result: Callable[[], Any]
+    result: Callable[[], object]
 
 
 class LocalMap:
@@ -56,7 +56,7 @@ class LocalMap:
         self._jobs: dict[int, Job[tuple[InFlight, str]]] = {}
         self._latest_events: list[list[torch.Event]] = [[] for _ in workers.devices]
 
-    def start(self, module: nn.Module, batches: Any) -> None:
+    def start(self, module: nn.Module, batches: object) -> None:
         """Take the module's state and the caller's modes as they are now."""
         inputs.require_batches(batches)
         _require_copyable(module)
@@ -68,7 +68,7 @@ class LocalMap:
         self._is_inference = torch.is_inference_mode_enabled()
         self._pins = any(map(has_streams, devices))
 
-    def results(self, batches: Any) -> Generator[Any, None, None]:
+    def results(self, batches: object) -> Generator[object, None, None]:
         with contextlib.closing(inputs.read_all(batches)) as source:
             submissions = map(self._submit, itertools.count(), source)
             yield from in_order(submissions, READ_AHEAD * len(self._replicas))
@@ -131,7 +131,7 @@ class LocalMap:
             transfer.wait_for(previous)
         return output
 
-    def _result(self, index: int) -> Any:
+    def _result(self, index: int) -> object:
         try:
             output, note = self._jobs[index].take()
         except CancelledError:
@@ -148,7 +148,7 @@ class LocalMap:
             raise
 
 
-def in_order(submissions: Iterator[Pending], window: int) -> Generator[Any, None, None]:
+def in_order(submissions: Iterator[Pending], window: int) -> Generator[object, None, None]:
     """Yield the results of `submissions`, of which at most `window` are outstanding.
 
     The input is read on the caller's thread. A reader thread could not be stopped inside a slow

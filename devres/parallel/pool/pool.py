@@ -130,7 +130,9 @@ class Pool:
         self._ranks = Ranks(Links(group), counts)
         weakref.finalize(self, self._ranks.links.hang_up).atexit = False
 
-    def _map(self, batches: Iterable[Any], progress: bool | None) -> Generator[Any, None, None]:
+    def _map(
+        self, batches: Iterable[object], progress: bool | None
+    ) -> Generator[object, None, None]:
         begin = LocalMap if self._ranks is None else self._ranks.begin
         call, watch = begin(self._workers, self._output_device), _CollectorWatch()
         is_finalizing = sys.is_finalizing  # By then the threads, and maybe globals, are gone.

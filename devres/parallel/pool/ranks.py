@@ -48,7 +48,7 @@ class _Start(NamedTuple):
     other_state: dict[str, bytes]
     input: str
     length: int | None  # In batches, where each rank loads its own; None where rank 0 sends them.
-    keys: list[Any] | None
+    keys: list[object] | None
 
 
 class Ranks:
@@ -161,7 +161,7 @@ class _RankMap(LocalMap):
             self._ranks.leave()
         super().stop(wait)
 
-    def _share(self, batches: Any, start: _Start) -> Generator[Any, None, None]:
+    def _share(self, batches: object, start: _Start) -> Generator[object, None, None]:
         """This rank's batches, of an input that each rank loads for itself."""
         owners, rank = self._ranks.owners, self._ranks.rank
         indices, wanted = itertools.tee(
@@ -196,7 +196,7 @@ class Leader(_RankMap):
         self._ranks.send_to_all(Kind.START, encode(self._start))
         self._start.tensors.clear()
 
-    def results(self, batches: Any) -> Generator[Any, None, None]:
+    def results(self, batches: object) -> Generator[object, None, None]:
         for peer in self._ranks.links.peers:
             self._result_of(peer, _BEFORE_ANY_BATCH)
         window = READ_AHEAD * len(self._ranks.owners)
@@ -208,7 +208,7 @@ class Leader(_RankMap):
                 del result
         self._ranks.end(None)
 
-    def _submit_all(self, batches: Any) -> Generator[Pending, None, None]:
+    def _submit_all(self, batches: object) -> Generator[Pending, None, None]:
         ranks, length, uploads = self._ranks, self._start.length, transfer.SideStreams()
         source = inputs.read_all(batches) if length is None else self._share(batches, self._start)
         with contextlib.closing(source):
@@ -248,14 +248,14 @@ class Leader(_RankMap):
 class Follower(_RankMap):
     """Another rank's part in one map."""
 
-    def start(self, module: nn.Module, batches: Any) -> None:
+    def start(self, module: nn.Module, batches: object) -> None:
         super().start(module, batches)
         self._resources = rank_differences.describe_resources(module)
         self._other_state = rank_differences.describe_other_state(module)
         for device in self._workers.devices:  # `_follow` may overwrite them from another stream.
             finish_current_stream(device)
 
-    def results(self, batches: Any) -> Generator[Any, None, None]:
+    def results(self, batches: object) -> Generator[object, None, None]:
         ranks, has_failed = self._ranks, False
         share: Iterator[object] | None = None
         with contextlib.ExitStack() as stack:
@@ -276,7 +276,7 @@ class Follower(_RankMap):
                         self._reply(index)
         yield from ()
 
-    def _follow(self, start: _Start, batches: Any) -> None:
+    def _follow(self, start: _Start, batches: object) -> None:
         """Give the replicas rank 0's state. The rank's own module is not touched."""
         rank = self._ranks.rank
         if start.length is not None and (own := inputs.describe(batches)) != start.input:

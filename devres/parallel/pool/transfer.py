@@ -104,7 +104,7 @@ def _copy_and_wait(
     return moved
 
 
-def receive(sent: InFlight, device: torch.device) -> Any:
+def receive(sent: InFlight, device: torch.device) -> object:
     """The value, whose tensors have all been sent to `device`, ready for its current stream."""
     if not sent.events:
         return sent.value
