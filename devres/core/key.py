@@ -61,7 +61,7 @@ class Parts(NamedTuple):
     """A value that `containers` takes apart."""
 
     type: type
-    read: Callable[[object], object] | None
+    read: Callable[[Any], object] | None
     names: tuple[object, ...] | None  # None where the parts go by position
     nodes: tuple["Node", ...]
     constant: tuple[object, ...] | None  # the tuple itself, if nothing in it can change

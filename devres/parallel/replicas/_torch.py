@@ -176,7 +176,7 @@ def register_in_custom(module: nn.Module, copies: Copies) -> None:
     own["_former_parameters"], own["_is_replica"] = parameters, True
 
 
-def attributes_to_rebind(module: nn.Module, found: dict[Any, Any]) -> dict[Any, Any]:
+def attributes_to_rebind(module: nn.Module, found: dict[str, object]) -> dict[str, object]:
     """Corrects the attributes found in the `__dict__` of two special kinds of module."""
     if isinstance(module, nn.RNNBase):
         # Left pointing at the original, these make a replica pack its weights for cuDNN.
@@ -187,7 +187,7 @@ def attributes_to_rebind(module: nn.Module, found: dict[Any, Any]) -> dict[Any, 
     return found
 
 
-def put_in_script(replica: nn.Module, attributes: dict[Any, Any]) -> dict[Any, Any]:
+def put_in_script(replica: nn.Module, attributes: dict[str, object]) -> dict[str, object]:
     """Set the attributes that a script module keeps in C++, and return the others."""
     if isinstance(replica, torch.jit.ScriptModule):
         for name in attributes.keys() - vars(replica).keys():
@@ -241,7 +241,7 @@ def _container_class(cls: Any) -> type[nn.Module]:
     return ours if cls in _PARAMETER_CONTAINERS else type(cls.__name__, (cls, ours), {})
 
 
-_replica_classes: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+_replica_classes: weakref.WeakValueDictionary[object, type] = weakref.WeakValueDictionary()
 
 
 def _replica_class(module: nn.Module) -> type[nn.Module]:

@@ -108,7 +108,7 @@ def _counting_overhead() -> int:
     return sum(map(sys.getrefcount, [object()]))
 
 
-def _private_containers(objects: list[Any]) -> list[object]:
+def _private_containers(objects: list[object]) -> list[object]:
     """The containers that have a single holder among these objects, such as a `__dict__`."""
     found: list[object] = []
     is_single = (_counting_overhead() + 1).__eq__

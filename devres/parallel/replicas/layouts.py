@@ -171,13 +171,13 @@ def _has_state_in_c(cls: type) -> bool:
 def _collection(base: Any, add: Callable[[Any, Objects], object] | None = None) -> Layout:
     """A list, a set or the like. Without `add` it is immutable."""
 
-    def parts(obj: Any, owned: Owned) -> Objects:
+    def parts(obj: object, owned: Owned) -> Objects:
         return list(base.__iter__(obj))
 
     if add is None:
         return Layout(lambda obj, parts: base.__new__(type(obj), parts), parts)
 
-    def fill(copy: Any, parts: Objects) -> None:
+    def fill(copy: object, parts: Objects) -> None:
         base.clear(copy)
         add(copy, parts)
 
@@ -185,14 +185,14 @@ def _collection(base: Any, add: Callable[[Any, Objects], object] | None = None) 
 
 
 def _mapping(base: Any) -> Layout:
-    def parts(obj: Any, owned: Owned) -> Objects:
+    def parts(obj: object, owned: Owned) -> Objects:
         if type(obj) is dict:
             obj = obj.copy()  # another thread may be editing it
             return [*obj, *obj.values()]
         entries = list(base.items(obj))  # in one pass, since a weak entry may vanish
         return [*map(itemgetter(0), entries), *map(itemgetter(1), entries)]
 
-    def add(copy: Any, parts: Objects) -> None:
+    def add(copy: object, parts: Objects) -> None:
         put = functools.partial(base.__setitem__, copy)
         deque(map(put, parts, parts[len(parts) // 2 :]), maxlen=0)
 
@@ -200,7 +200,7 @@ def _mapping(base: Any) -> Layout:
 
 
 def _weak(base: Any, layout: Layout) -> Layout:
-    def create(obj: Any, parts: Objects) -> object:
+    def create(obj: object, parts: Objects) -> object:
         copy = object.__new__(type(obj))
         base.__init__(copy)
         return copy

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from graphlib import TopologicalSorter
-from typing import Any
 
 from devres.parallel.replicas._torch import Copies
 from devres.parallel.replicas.layouts import CannotCopy, Objects, instance_dict
@@ -114,7 +113,7 @@ class Rebinder:
         return targets - held
 
 
-def _rebound(values: Iterable[object], copies: Copies) -> list[Any]:
+def _rebound(values: Iterable[object], copies: Copies) -> list[object]:
     """Each value's counterpart, or the value itself if it has none."""
     return list(map(copies.get, map(id, values), values))
 

@@ -142,7 +142,7 @@ class References:
                         queue.append(nodes[key])
                     nodes[key].holders.append(holder)
 
-    def children(self, node: ObjectNode) -> list[Any]:
+    def children(self, node: ObjectNode) -> list[object]:
         """What a node refers to, less any large mass of plain data."""
         parts = self._without_plain_data(node.parts) if node.parts else ()
         return [*parts, *node.attributes.values()]
@@ -163,7 +163,7 @@ class References:
         size = self._count_if_plain(parts)
         if size is not None:  # A few containers get a visit, since replicas may write to them.
             return parts if size <= _FEW else ()
-        kept: list[Any] = []
+        kept: list[object] = []
         pending = [parts]
         while pending:  # Halving finds the few rows of a long table that are not plain.
             some = pending.pop()

@@ -101,7 +101,7 @@ class SharedWrites:
             )
         ]
 
-    def _is_result(self, value: Any, overwrites: bool, depth: int = _DEEPEST_RESULT) -> bool:
+    def _is_result(self, value: object, overwrites: bool, depth: int = _DEEPEST_RESULT) -> bool:
         """Whether it holds data. A new list, or a new dict keyed by numbers, may only collect."""
         if isinstance(value, torch.Tensor | np.ndarray):
             return True

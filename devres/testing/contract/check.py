@@ -149,7 +149,7 @@ def _failures_of_destroy(resource: DeviceResource) -> Iterator[list[Exception]]:
     failures: list[Exception] = []
 
     def watched(kind: Any) -> type:
-        def destroy(self: Any) -> Callable[[object], None]:
+        def destroy(self: object) -> Callable[[object], None]:
             # `devres.resource` keeps its function on the instance, which a property overrules.
             own = vars(self).get("destroy") or super(subclass, self).destroy
 

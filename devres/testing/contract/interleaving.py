@@ -32,7 +32,7 @@ class Turns:
         self._steps = self._missed = 0
 
     def run(self, me: int, call: Callable[[], Result]) -> Result:
-        def on_event(frame: FrameType, event: str, value: Any) -> Any:
+        def on_event(frame: FrameType, event: str, value: object) -> Any:
             if _this_thread.is_untraced:
                 return None
             if event in ("line", "c_return"):

@@ -22,7 +22,7 @@ def on_host(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
-def devices_held_by(plan: Any) -> set[torch.device]:
+def devices_held_by(plan: object) -> set[torch.device]:
     """The devices of the tensors that a plan keeps alive, and the one it names as `.device`."""
     named = getattr(plan, "device", None)
     found = {named} if isinstance(named, torch.device) else set()
@@ -86,7 +86,7 @@ class SeededInputs(TorchFunctionMode):
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         if not getattr(func, "__name__", "").startswith(self._DRAWS):
             return func(*args, **(kwargs or {}))
         # Untraced, or this thread would give up its turn while it holds the lock.
@@ -115,7 +115,7 @@ class WriteWatch:
         class Mode(TorchFunctionMode):
             def __torch_function__(
                 self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-            ) -> Any:
+            ) -> object:
                 return untraced(watch._observe, thread, func, args, kwargs or {})
 
         return Mode()

@@ -7,7 +7,7 @@ import itertools
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -66,10 +66,10 @@ class OperatorTrial(Trial):
         methods = [op, op.adjoint] if _defines(op, "rmatvec") else [op]
         return [functools.partial(method, **self.kwargs) for method in methods]
 
-    def lease(self, device: torch.device | None = None) -> AbstractContextManager[Any]:
+    def lease(self, device: torch.device | None = None) -> AbstractContextManager[object]:
         return contextlib.nullcontext(self.calls)
 
-    def own_lease(self, device: torch.device) -> AbstractContextManager[Any]:
+    def own_lease(self, device: torch.device) -> AbstractContextManager[object]:
         """One like those that the operator takes for data on that device."""
         op = self.resource
         return standing_in(op, self.kwargs).use("cpu" if op.arrays == "numpy" else device)

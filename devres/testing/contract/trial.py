@@ -42,7 +42,7 @@ class Trial:
     def device(self) -> torch.device:
         return self.devices[0]
 
-    def lease(self, device: torch.device | None = None) -> AbstractContextManager[Any]:
+    def lease(self, device: torch.device | None = None) -> AbstractContextManager[object]:
         return self.resource.use(device or self.device, *self.args, **self.kwargs)
 
     def devices_held_by(self, plan: object, device: torch.device) -> set[torch.device]:
@@ -57,7 +57,7 @@ class Trial:
         trial.resource = resource
         return trial
 
-    def run(self, plan: Any, device: torch.device | None = None, seed: int = 0) -> list[Tensor]:
+    def run(self, plan: object, device: torch.device | None = None, seed: int = 0) -> list[Tensor]:
         """The very tensors that the work returned."""
         with SeededInputs(seed):
             returned = self.work(plan, device or self.device)

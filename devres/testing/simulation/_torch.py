@@ -3,7 +3,6 @@
 import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
@@ -47,13 +46,13 @@ def operators_with_cpu_kernels() -> list[str]:
     ]
 
 
-def below_autocast() -> AbstractContextManager[Any]:
+def below_autocast() -> AbstractContextManager[object]:
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
     return torch._C._ExcludeDispatchKeyGuard(keys)
 
 
 def replace_cuda_transfers(
-    broadcast: Callable[..., Any], scatter: Callable[..., Any], gather: Callable[..., Any]
+    broadcast: Callable[..., object], scatter: Callable[..., object], gather: Callable[..., object]
 ) -> None:
     vars(torch._C).update(_broadcast_coalesced=broadcast, _scatter=scatter, _gather=gather)
 

@@ -1,7 +1,6 @@
 """Becomes `torch.sim`: what torch and frameworks expect of a module like `torch.cuda`."""
 
 import contextlib
-from typing import Any
 
 import torch
 
@@ -32,11 +31,11 @@ def device_count() -> int:
     return count
 
 
-def device(which: Device) -> contextlib.AbstractContextManager[Any]:
+def device(which: Device) -> contextlib.AbstractContextManager[object]:
     return torch.accelerator.device_index(_torch.device_index(which))
 
 
-def stream(which: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:
+def stream(which: torch.Stream | None) -> contextlib.AbstractContextManager[object]:
     if which is None:
         return contextlib.nullcontext()
     # A Stream keeps what to restore on itself, so threads must not enter the same object.

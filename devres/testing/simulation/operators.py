@@ -49,8 +49,8 @@ def install() -> None:
 
 def _autocast(
     operator: Callable[..., Any], target: torch.dtype | None, /, *args: Any, **kwargs: Any
-) -> Any:
-    def cast(value: Any) -> Any:
+) -> object:
+    def cast(value: Any) -> object:
         if isinstance(value, list):
             return [cast(element) for element in value]
         eligible = (
