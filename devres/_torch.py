@@ -311,6 +311,20 @@ def forward_mode_enabled() -> AbstractContextManager[object]:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
+def accumulators_held(tensors: Iterable[Tensor]) -> AbstractContextManager[object]:
+    """Keep alive the node in which each leaf's gradient accumulates, around an autograd function.
+
+    To make that node, torch locks the leaf and then takes the GIL. An autograd function asks for
+    it with the GIL held, and so can deadlock with another thread that uses the same leaf.
+    `view_as`, unlike indexing, asks without the GIL, and while its result lives no thread has a
+    node to make. A sparse leaf has no views, and goes unguarded.
+    """
+    if not torch.is_grad_enabled() or count_dispatch_modes():
+        return nullcontext()
+    leaves = [each for each in tensors if each.requires_grad and each.is_leaf]
+    return nullcontext([leaf.view_as(leaf) for leaf in leaves if leaf.layout == torch.strided])
+
+
 def is_last_backward() -> bool:
     """Whether a backward pass is running that frees the graph."""
     return not _keeps_graph()

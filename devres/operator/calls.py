@@ -59,8 +59,8 @@ class Call:
             function = _Apply
         else:
             return self.compute(x, tensors, adjoint)
-        accumulators = _hold_accumulators(x, *tensors)  # noqa: F841  # until this returns
-        return function.apply(self, adjoint, x, *tensors)
+        with _torch.accumulators_held([x, *tensors]):
+            return function.apply(self, adjoint, x, *tensors)
 
     def compute(self, x: Tensor, tensors: Sequence[Tensor], adjoint: bool) -> Tensor:
         """Below autograd: on the plan if nothing needs to see the call, else by the operator."""
@@ -180,18 +180,6 @@ def can_run(x: Tensor, tensors: Sequence[Tensor]) -> bool:
         and not _torch.count_dispatch_modes()
         and all(map(_torch.has_own_memory, tensors))
     )
-
-
-def _hold_accumulators(*tensors: Tensor) -> list[Tensor]:
-    """Views that keep alive the node in which each leaf's gradient accumulates.
-
-    To make that node, torch locks the leaf and then takes the GIL. An autograd function asks for
-    it with the GIL held, and so can deadlock with another thread that uses the same leaf.
-    `view_as`, unlike indexing, asks without the GIL, and while its result lives no thread has a
-    node to make.
-    """
-    leaves = [each for each in tensors if each.requires_grad and each.is_leaf]
-    return [] if _torch.count_dispatch_modes() else [leaf.view_as(leaf) for leaf in leaves]
 
 
 def _drops_autograd_functions(x: Tensor) -> bool:

@@ -109,7 +109,8 @@ class Derivative:
         self.subject, self.steps, self.results = subject, steps, results
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        return list(_Derive.apply(self, *inputs))
+        with _torch.accumulators_held(inputs):
+            return list(_Derive.apply(self, *inputs))
 
     def then(self, step: Step, results: Sequence[TensorMeta]) -> "Derivative":
         return Derivative(self.subject, [*self.steps, step], results)

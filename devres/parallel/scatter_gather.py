@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import scatter_gather
 
-from devres import _nested
+from devres import _nested, _torch
 
 DeviceId = int | torch.device
 
@@ -21,8 +21,10 @@ tensors_in = partial(_nested.tensors_in, like_scatter=True)
 
 def scatter(value: Any, devices: Sequence[DeviceId], dim: int) -> list[Any]:
     """Each device's share of a nested value."""
-    if not any(map(Tensor.is_complex, tensors_in(value))):
-        return list(scatter_gather.scatter(value, devices, dim))
+    tensors = list(tensors_in(value))
+    if not any(map(Tensor.is_complex, tensors)):
+        with _torch.accumulators_held(tensors):
+            return list(scatter_gather.scatter(value, devices, dim))
     if isinstance(value, Tensor):
         pieces = scatter_gather.scatter(_pairs(value), devices, _dim_of_pairs(value, dim))
         return [torch.view_as_complex(piece) for piece in pieces]

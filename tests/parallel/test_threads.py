@@ -1,8 +1,36 @@
-"""The threads of a wrapper at a fork and at the end of the process."""
+"""A wrapper beside the user's threads, at a fork and at the end of the process."""
 
 import signal
 
+import pytest
+
 from tests.support import run_python
+
+
+@pytest.mark.parametrize("leaf", ["model.weight", "x"])
+def test_a_thread_that_reads_a_learned_tensor_does_not_deadlock_the_wrapper(leaf):
+    """In a process of its own, since a thread that hangs with the GIL stops every timer."""
+    program = f"""
+        import sys, threading, torch, devres, devres.testing
+        from tests.support import run_together
+
+        device = devres.testing.simulate(2)[0]
+        model = torch.nn.Linear(3, 3).to(device)
+        x = torch.randn(4, 3).to(device).requires_grad_()
+        wrapper, done = devres.DataParallel(model), threading.Event()
+        torch.testing.assert_close(wrapper(x), model(x))
+        sys.setswitchinterval(1e-5)
+
+        def work(thread):
+            while thread and not done.is_set():
+                {leaf}.sin()
+            for _ in range(0 if thread else 100):
+                wrapper(x)
+            done.set()
+
+        run_together(3, work)
+    """
+    run_python(program, timeout=60)
 
 
 def test_forks_and_a_quiet_exit():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import comm
 
+from devres._torch import accumulators_held
 from devres.core.devices import HOST, has_float64
 from devres.parallel.replicas import _torch
 
@@ -51,7 +52,8 @@ def broadcast(tensors: Sequence[Tensor], devices: Devices, detach: bool) -> list
     rows = _copy([t.detach() if t.requires_grad else t for t in fixed], devices)
     # A shared autograd node would call the hooks of a parameter that got no gradient, with None.
     for group in filter(None, [plain, *([tensor] for tensor in hooked)]):
-        outputs = _Broadcast.apply(devices, *group)
+        with accumulators_held(group):
+            outputs = _Broadcast.apply(devices, *group)
         for index, row in enumerate(rows):
             row += outputs[index * len(group) : (index + 1) * len(group)]
     position = {id(tensor): index for index, tensor in enumerate(fixed + plain + hooked)}
