@@ -1,9 +1,11 @@
 """Never stale: plain arguments, attributes and children."""
 
+import cmath
 import collections
 import dataclasses
 import functools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -31,6 +33,23 @@ def test_arguments_compare_by_type_and_equality():
     assert len(set(first)) == len(first)
     assert [plan_of(resource, "cpu", value) for value in values()] == first
     assert plan_of(resource, "cpu", 1, 1) not in first
+
+
+@pytest.mark.parametrize("kind", [complex, np.complex64, np.complex128, np.clongdouble])
+@pytest.mark.parametrize("holder", [tuple, set, dict.fromkeys])
+def test_each_side_of_a_branch_cut_has_its_own_plan(kind, holder):
+    resource = lending(lambda self, device, values: [cmath.sqrt(*values)])
+    above, below = (plan_of(resource, "cpu", holder([kind(complex(-4, z))])) for z in (0.0, -0.0))
+    assert (above, below) == ([2j], [-2j])
+    assert plan_of(resource, "cpu", holder([kind(-4)])) is above
+
+
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.float64, np.longdouble])
+def test_an_attribute_that_changes_only_the_sign_of_a_zero_is_followed(kind):
+    resource = lending(lambda self, device: np.arctan2(float(self.height), -1))
+    for height, angle in (0.0, np.pi), (-0.0, -np.pi):
+        resource.height = kind(height)
+        assert plan_of(resource, "cpu") == angle
 
 
 def test_tuples_keep_their_type_and_follow_their_tensors():
