@@ -1,7 +1,9 @@
 """With `scope = "process"`, workers that unpickle a model for each task build one plan each."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,13 @@ def context():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "devres"])
     return context
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    """dask sets OMP_NUM_THREADS=1 in this process, which later tests' programs would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def with_futures(tasks, context):
