@@ -10,11 +10,16 @@ enum PartsField { kType, kRead, kNames, kNodes, kConstant, kWritten };
 enum StateField { kStateType, kFields, kChildren, kBookkeeping, kOptional, kAbsent };
 enum NamedField { kName, kNode };
 
-// Equal numbers may still differ in the sign of a zero, which picks the side of a branch cut. Their
-// text shows it. Their bytes would too, but those of NumPy's long double include padding.
-Verdict equal_with_signs(PyObject* value, PyObject* live) {
-  if (value == live) return Verdict::Yes;
-  if (Verdict same = equal(value, live); same != Verdict::Yes) return same;
+// Equality, less what `==` overlooks: the types within a tuple that serves as a key, and the sign
+// of a zero, which picks the side of a branch cut. A number's text shows that sign. Its bytes would
+// too, but those of NumPy's long double include padding.
+Verdict strictly_equal(PyObject* value, PyObject* live) {
+  if (value == live || Py_TYPE(value) != Py_TYPE(live)) return verdict(value == live);
+  Verdict same = equal(value, live);
+  if (same == Verdict::Yes && PyTuple_Check(live) && Py_SIZE(value) == Py_SIZE(live))
+    for (Py_ssize_t i = 0; same == Verdict::Yes && i < Py_SIZE(live); ++i)
+      same = strictly_equal(field(value, i), field(live, i));
+  if (same != Verdict::Yes) return same;
   const bool is_numpy_scalar = PyNumber_Check(live) && PyObject_CheckBuffer(live);
   if (!is_numpy_scalar && !PyFloat_Check(live) && !PyComplex_Check(live)) return Verdict::Yes;
   const Ref ours(PyObject_Repr(value)), theirs(ours ? PyObject_Repr(live) : nullptr);
@@ -24,7 +29,7 @@ Verdict equal_with_signs(PyObject* value, PyObject* live) {
 // The hash spares most calls of __eq__, which for a tensor would not even give a truth value.
 Verdict has_hash_and_equals(PyObject* live, Py_hash_t hash, PyObject* value) {
   const Py_hash_t live_hash = PyObject_Hash(live);
-  if (live_hash != -1) return live_hash == hash ? equal_with_signs(value, live) : Verdict::No;
+  if (live_hash != -1) return live_hash == hash ? strictly_equal(value, live) : Verdict::No;
   if (!PyErr_ExceptionMatches(PyExc_TypeError)) return Verdict::Error;
   return PyErr_Clear(), Verdict::No;
 }

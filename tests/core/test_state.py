@@ -52,6 +52,15 @@ def test_an_attribute_that_changes_only_the_sign_of_a_zero_is_followed(kind):
         assert plan_of(resource, "cpu") == angle
 
 
+@pytest.mark.parametrize("pair", [(0.0, -0.0), (1, 1.0), (1, True), (0j, -0j)])
+def test_numbers_within_the_key_of_a_dict_are_told_apart(pair):
+    resource = lending(lambda self, device, table: [repr(table)])
+    for number in pair:
+        plan = plan_of(resource, "cpu", table := {("axis", (number,)): 3})
+        assert plan == [repr(table)]
+        assert plan_of(resource, "cpu", {("axis", (number,)): 3}) is plan
+
+
 def test_tuples_keep_their_type_and_follow_their_tensors():
     resource = lending(lambda self, device, pair: (type(pair[0]), pair[0].points.item()))
     argument = (Pair(torch.zeros(1), 3),)
